@@ -1,0 +1,71 @@
+"""The commands. Each is a function of one dataclass of settings, and is imported only when run."""
+
+import difflib
+import importlib
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    target: str
+    summary: str
+    is_stage: bool = False  # It writes a folder, --out.
+
+    @property
+    def function(self) -> Callable[[Any], dict[str, Any]]:
+        module, _, name = self.target.partition(":")
+        return getattr(importlib.import_module(module), name)
+
+    @property
+    def settings_type(self) -> type:
+        return typing.get_type_hints(self.function)["settings"]
+
+    def parse(self, arguments: list[str], prog: str | None = None) -> Any:
+        import tyro
+
+        return tyro.cli(
+            self.settings_type,
+            args=arguments,
+            prog=prog or f"raygpt {self.name}",
+            description=f"{self.summary}. With --json, the result is printed as one JSON object.",
+        )
+
+
+COMMANDS = {
+    command.name: command
+    for command in [
+        Command("run", "jobs.recipe:run_recipe", "Run a recipe's stages in turn"),
+        Command(
+            "tokenizer", "llm.data.bpe:train_tokenizer", "Train a byte-level BPE tokenizer", True
+        ),
+        Command("prepare", "llm.data.prepare:prepare", "Tokenize text into Arrow shards", True),
+        Command("pretrain", "llm.train.pretrain:pretrain", "Train a model on shards", True),
+        Command("sft", "llm.train.finetune:sft", "Fine-tune a model on conversations", True),
+        Command(
+            "reward", "llm.train.finetune:train_reward", "Train a reward model on preferences", True
+        ),
+        Command("ppo", "llm.rl.ppo:ppo", "Raise a model's reward with PPO", True),
+        Command("eval", "llm.evals.perplexity:evaluate", "Measure a model on held-out data"),
+        Command("generate", "jobs.terminal:generate", "Continue a text"),
+        Command("chat", "jobs.terminal:chat", "Talk to a model in the terminal"),
+        Command("serve", "serve.launch:serve", "Serve models behind an OpenAI-compatible endpoint"),
+        Command("report", "jobs.report:report", "Draw runs' curves on one HTML page"),
+        Command(
+            "sample-data", "jobs.sample_data:write_sample_data", "Write the quickstart's data", True
+        ),
+        Command("tour", "jobs.tour:tour", "Compare models' answers through a live endpoint"),
+    ]
+}
+
+
+def find_command(name: str) -> Command:
+    if name in COMMANDS:
+        return COMMANDS[name]
+    nearest = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0)[0]
+    raise UserError(f"there is no command {name!r}; the nearest is {nearest!r}")

@@ -1,0 +1,164 @@
+"""`raygpt run`: a YAML file of stages, each of which takes up where the last left off."""
+
+import dataclasses
+import shlex
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Annotated, Any
+
+import tyro
+import yaml
+from rich.table import Table
+
+from jobs.commands import Command, find_command
+from llm.console import output, say
+from llm.errors import UserError, require
+from llm.runs import Result
+from llm.storage import Location
+
+SHIPPED = resources.files("jobs") / "recipes"
+# For each command, the settings that default to the --out of the latest of some earlier stages.
+WRITERS = ("pretrain", "sft", "ppo")
+HANDOVERS = {
+    "prepare": {"tokenizer": ("tokenizer",)},
+    "pretrain": {"data": ("prepare",)},
+    "ppo": {"model": WRITERS, "reward": ("reward",)},
+    **{name: {"model": WRITERS} for name in ("sft", "reward", "eval", "generate", "chat", "serve")},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeSettings:
+    recipe: tyro.conf.Positional[str]
+    """A YAML file, or the name of a shipped recipe: quickstart."""
+    out: str
+    """The folder under which each stage gets its own."""
+    set: Annotated[list[str], tyro.conf.UseAppendAction] = field(default_factory=list)
+    """STAGE.SETTING=VALUE, which overrides the recipe. --STAGE.SETTING VALUE does the same."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    command: Command
+    settings: Any
+
+
+def run_recipe(settings: RecipeSettings) -> Result:
+    """Run the stages in order. Those that have finished are skipped."""
+    stages, results = resolve(settings), {}
+    for stage in stages:
+        results[stage.command.name] = stage.command.function(stage.settings)
+    _summarise(results)
+    if writers := [stage for stage in stages if stage.command.name in WRITERS]:
+        say(f"Serve the model with: raygpt serve --model {shlex.quote(writers[-1].settings.out)}")
+    return results
+
+
+def resolve(settings: RecipeSettings) -> list[Stage]:
+    """Every stage's settings. A mistake in the last one is found before the first one runs."""
+    recipe, out = _read(settings.recipe), settings.out.rstrip("/")
+    for override in settings.set:
+        key, _, value = override.partition("=")
+        name, _, setting = key.partition(".")
+        require(name in recipe, f"--{key}: the recipe's stages are {', '.join(recipe)}")
+        if setting in ("steps", "epochs", "tokens"):  # They are three ways to say one thing.
+            recipe[name] = {
+                k: v for k, v in recipe[name].items() if k not in ("steps", "epochs", "tokens")
+            }
+        recipe[name][setting.replace("-", "_")] = shlex.split(value)
+
+    stages: list[Stage] = []
+    for name, given in recipe.items():
+        command, defaults = find_command(name), {}
+        for setting, sources in HANDOVERS.get(name, {}).items():
+            if earlier := [stage for stage in stages if stage.command.name in sources]:
+                defaults[setting] = earlier[-1].settings.out
+        if command.is_stage:
+            defaults["out"] = f"{out}/{name}"
+        stages.append(Stage(command, command.parse(_flags(command, defaults | given, out), name)))
+        _check_inputs(stages[-1], out)
+    return stages
+
+
+def mark_overrides(arguments: list[str]) -> list[str]:
+    """Rewrite `--sft.lr 1e-4` as `--set sft.lr=1e-4`."""
+    marked: list[str] = []
+    overriding = False
+    for argument in arguments:
+        key, equals, value = argument.removeprefix("--").partition("=")
+        if argument.startswith("--") and (overriding := "." in key):
+            marked += ["--set", f"{key}={shlex.quote(value) if equals else ''}"]
+        elif overriding:
+            marked[-1] += f" {shlex.quote(argument)}"
+        else:
+            marked.append(argument)
+    return marked
+
+
+def _read(name: str) -> dict[str, dict[str, Any]]:
+    shipped = {file.name.removesuffix(".yaml"): file for file in SHIPPED.iterdir()}
+    file = Location.of(str(shipped.get(name, name)))
+    require(file.is_file(), f"{name}: no such file; the shipped recipes are {', '.join(shipped)}")
+    try:
+        # Values stay as they were written, and are read as the flags would read them.
+        recipe = yaml.load(file.read(), _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML: {error}") from None
+    require(
+        isinstance(recipe, dict) and all(isinstance(v or {}, dict) for v in recipe.values()),
+        f"{file} must map each command to its settings",
+    )
+    return {
+        stage: {key.replace("-", "_"): value for key, value in (given or {}).items()}
+        for stage, given in recipe.items()
+    }
+
+
+class _Loader(yaml.BaseLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:  # YAML would keep the last, and say nothing.
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value} comes twice", problem_mark=key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+def _flags(command: Command, values: dict[str, Any], out: str) -> list[str]:
+    types = {f.name: f.type for f in dataclasses.fields(command.settings_type)}
+    flags = []
+    for name, value in values.items():
+        words = [
+            str(word).replace("{out}", out)
+            for word in (value if isinstance(value, list) else [value])
+        ]
+        flag, said = name.replace("_", "-"), " ".join(words).lower()
+        if types.get(name) is bool and said in ("", "true", "false"):
+            flags.append(f"--no-{flag}" if said == "false" else f"--{flag}")
+        elif types.get(name) == bool | None:
+            flags += [f"--{flag}", said.capitalize()]
+        else:
+            flags += [f"--{flag}={words[0]}"] if len(words) == 1 else [f"--{flag}", *words]
+    return flags
+
+
+def _check_inputs(stage: Stage, out: str) -> None:
+    for name in ("data", "eval_data"):
+        value = getattr(stage.settings, name, None) or []
+        for path in [value] if isinstance(value, str) else value:
+            place = Location.of(path)
+            to_come = place.uri.startswith(f"{Location.of(out)}/")
+            require(
+                to_come or place.is_file() or place.is_folder(),
+                f"{stage.command.name}: {path}: no such file or folder",
+            )
+
+
+def _summarise(results: dict[str, Result]) -> None:
+    table = Table("stage", "on held-out data", "before", "after")
+    for stage, result in results.items():
+        if (held := result.get("held_out")) and held["after"] is not None:
+            table.add_row(stage, held["measure"], f"{held['before']:.3f}", f"{held['after']:.3f}")
+    if table.rows:
+        output.print(table)

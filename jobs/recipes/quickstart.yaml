@@ -1,0 +1,51 @@
+# The whole path in a few minutes on two cores, with nothing downloaded.
+# A stage's model, tokenizer and shards default to what the stages before it wrote.
+
+sample-data:
+
+tokenizer:
+  data: "{out}/sample-data/corpus.jsonl"
+  vocab-size: 2048
+
+prepare:
+  data: "{out}/sample-data/corpus.jsonl"
+
+pretrain:
+  model: tiny
+  steps: 250
+  batch-size: 32
+  seq-len: 128
+  workers: 2
+  zero: 2
+
+sft:
+  data: "{out}/sample-data/conversations.jsonl"
+  eval-data: "{out}/sample-data/conversations-held-out.jsonl"
+  optimizer: muon
+  lr: 0.004
+  epochs: 1
+  batch-size: 64
+  workers: 2
+
+reward:
+  data: "{out}/sample-data/rule-made-pairs.jsonl"
+  eval-data: "{out}/sample-data/rule-made-pairs-held-out.jsonl"
+  lr: 1e-3
+  epochs: 1
+  batch-size: 32
+  workers: 2
+
+ppo:
+  data: "{out}/sample-data/conversations.jsonl"
+  eval-data: "{out}/sample-data/conversations-held-out.jsonl"
+  steps: 25
+  batch-size: 64
+  minibatches: 2
+  max-tokens: 32
+  lr: 3e-4
+  eval-every: 25
+  workers: 2
+
+tour:
+  model: ["{out}/pretrain", "{out}/sft", "{out}/ppo"]
+  data: "{out}/sample-data/conversations-held-out.jsonl"

@@ -1,0 +1,121 @@
+"""The Ray that a command runs on: the cluster at RAY_ADDRESS, or an embedded one of its own."""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+import uuid
+from typing import Any
+from unittest import mock
+
+import psutil
+
+# Ray reads these when it is imported, so it is best imported after `prepare_environment`.
+ENVIRONMENT = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+}
+EMBEDDED_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, it keeps Ray on loopback.
+    "RAY_AUTH_MODE": "token",
+    "RAY_enable_metrics_collection": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+SPARE_CPUS = 2  # Logical ones, so that data tasks still run when workers hold every core.
+FOLDER = "RAYGPT_EMBEDDED_RAY"  # Set in every process of an embedded Ray.
+
+_cleanup = contextlib.ExitStack()
+
+
+def is_embedded() -> bool:
+    return os.environ.get("RAY_ADDRESS", "local") == "local" or FOLDER in os.environ
+
+
+def cores() -> int:
+    """The physical cores that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+
+
+def prepare_environment() -> None:
+    os.environ.update(ENVIRONMENT | dict(os.environ))
+    if is_embedded():
+        os.environ.update(EMBEDDED_ENVIRONMENT)
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def connect() -> None:
+    """Make sure that Ray is there. It stays until `disconnect`, or until the process exits."""
+    prepare_environment()
+    import ray
+
+    if ray.is_initialized():
+        return
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    if is_embedded():
+        _start_embedded(quiet)
+    else:
+        _cleanup.callback(ray.shutdown)
+        ray.init(**quiet)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has replaced it.
+    atexit.register(disconnect)  # After Ray's own hook, so that it runs first.
+
+
+def disconnect() -> None:
+    _cleanup.close()
+
+
+def rendezvous() -> str:
+    """An address at which workers can meet this one, for torch.distributed."""
+    if FOLDER in os.environ:  # torch's TCP store would listen on every interface.
+        return f"file://{os.environ[FOLDER]}/{uuid.uuid4().hex}"
+    import ray
+
+    host = ray.util.get_node_ip_address()
+    with socket.create_server((host, 0)) as probe:
+        return f"tcp://{host}:{probe.getsockname()[1]}"
+
+
+def _start_embedded(options: dict[str, Any]) -> None:
+    import ray
+
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before.
+    # Ray's socket paths must be short, and TMPDIR can be long.
+    folder = tempfile.mkdtemp(prefix="raygpt-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
+    os.environ[FOLDER] = folder
+    _cleanup.callback(_stop_embedded, folder)
+    # The dashboard process asks cloud metadata addresses where it runs, even when it is turned
+    # off. Nothing else needs it, so it is never started.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        cpus = cores() + SPARE_CPUS
+        ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **options)
+
+
+def _stop_embedded(folder: str) -> None:
+    """Ray's workers can outlive its shutdown, so they are noted first and ended by id."""
+    import ray
+
+    ours = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any(folder in argument for argument in child.cmdline()):
+                ours += [child, *child.children(recursive=True)]
+    ray.shutdown()
+    for process in ours:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(ours, timeout=1)
+    shutil.rmtree(folder, ignore_errors=True)
+    del os.environ[FOLDER]

@@ -1,0 +1,89 @@
+"""Examples into micro-batches: rows of one length, packed with whole sequences."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence as List
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm.data.sequences import Example, Sequence, count_tokens
+
+ROW_MULTIPLE = 16  # Matrix kernels like round sizes, and are cached by size.
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: Tensor  # [rows, length]
+    positions: Tensor  # [rows, length]. Leftover space is filler at position 0, and never picked.
+    picks: Tensor  # [P], places in the flattened rows, in the order of the examples.
+    targets: Tensor  # [P]
+    examples: Tensor  # [P], the example that each pick belongs to.
+    notes: dict[str, Tensor]  # [P] each.
+
+
+def split(examples: List[Example], budget: int) -> list[List[Example]]:
+    """Micro-batches' worth of examples, each of about `budget` tokens at most."""
+    parts = -(-sum(map(count_tokens, examples)) // budget)
+    return [part for part in stretches(examples, parts) if part]
+
+
+def stretches(examples: List[Example], parts: int) -> list[List[Example]]:
+    """Cut the list, in order, into parts with about as many tokens each."""
+    sizes = np.array([count_tokens(example) for example in examples])
+    cuts = np.searchsorted(sizes.cumsum() - sizes / 2, np.linspace(0, sizes.sum(), parts + 1))
+    return [examples[start:stop] for start, stop in itertools.pairwise(cuts)]
+
+
+def pack(examples: List[Example], device: torch.device) -> MicroBatch:
+    sequences = [sequence for example in examples for sequence in example]
+    starts, rows, length = _lay_out([len(sequence.tokens) for sequence in sequences])
+    tokens, positions = np.zeros((2, rows * length), np.int64)
+    for start, sequence in zip(starts, sequences, strict=True):
+        size = len(sequence.tokens)
+        tokens[start : start + size] = sequence.tokens
+        restarts = sequence.positions
+        positions[start : start + size] = np.arange(size) if restarts is None else restarts
+
+    def joined(arrays: list[np.ndarray], dtype: type = np.int64) -> Tensor:
+        return torch.from_numpy(np.concatenate(arrays, dtype=dtype)).to(device, non_blocking=True)
+
+    notes = {
+        name: joined([sequence.notes[name] for sequence in sequences], np.float32)
+        for name in sequences[0].notes
+    }
+    if not any(len(sequence.picks) for sequence in sequences):  # Then any note is at hand.
+        notes = defaultdict(lambda: torch.empty(0, device=device))
+    return MicroBatch(
+        tokens=joined([tokens]).view(rows, length),
+        positions=joined([positions]).view(rows, length),
+        picks=joined([start + s.picks for start, s in zip(starts, sequences, strict=True)]),
+        targets=joined([sequence.targets for sequence in sequences]),
+        examples=joined([np.full(len(s.picks), i) for i, e in enumerate(examples) for s in e]),
+        notes=notes,
+    )
+
+
+def filler() -> Example:
+    """An example with no picks, for a worker that must keep in step with busier ones."""
+    return (Sequence.predicting([0, 0], [0, 0]),)
+
+
+def _lay_out(sizes: list[int]) -> tuple[list[int], int, int]:
+    """Each sequence's start, the rows and their length: the tightest of a few row lengths."""
+    if min(sizes) == max(sizes):
+        return [index * sizes[0] for index in range(len(sizes))], len(sizes), sizes[0]
+    shortest = -(-max(sizes) // ROW_MULTIPLE) * ROW_MULTIPLE
+    layouts = [_first_fit(sizes, shortest + ROW_MULTIPLE * more) for more in (0, 1, 2, 3, 5, 8)]
+    return min(layouts, key=lambda layout: layout[1] * layout[2])
+
+
+def _first_fit(sizes: list[int], length: int) -> tuple[list[int], int, int]:
+    starts, used = [0] * len(sizes), np.zeros(len(sizes), np.int64)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        row = int((used <= length - sizes[index]).argmax())
+        starts[index] = row * length + int(used[row])
+        used[row] += sizes[index]
+    return starts, int(np.count_nonzero(used)), length

@@ -1,0 +1,40 @@
+"""Ordered Ray Data pipelines."""
+
+import logging
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from llm.errors import UserError
+
+T = TypeVar("T")
+
+
+def map_in_order(
+    task: Callable[[int], T], count: int, ahead_bytes: int | None = None
+) -> Iterator[T]:
+    """Stream task(0), task(1), ... from Ray Data's workers.
+
+    With `ahead_bytes`, one task runs at a time, and only that far ahead of the reader.
+    """
+    import ray.data
+
+    def run(row: dict[str, Any]) -> dict[str, bytes]:
+        try:
+            return {"result": pickle.dumps(task(int(row["id"])))}
+        except UserError as error:  # Ray would log it as a crash, with a traceback.
+            return {"result": pickle.dumps(error)}
+
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    dataset = ray.data.range(count, override_num_blocks=count).map(run)
+    options = dataset.context.execution_options
+    options.preserve_order = True
+    if ahead_bytes:
+        options.resource_limits = ray.data.ExecutionResources.for_limits(
+            cpu=1, object_store_memory=ahead_bytes
+        )
+    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for result in map(pickle.loads, batch["result"].to_pylist()):
+            if isinstance(result, UserError):
+                raise result
+            yield result

@@ -1,0 +1,31 @@
+"""From the name that a user gives a model to the folder that holds it."""
+
+import os
+import re
+
+from llm.errors import UserError, require
+from llm.storage import Location
+
+TOKENIZER_FILES = ["*.json", "*.jinja"]
+MODEL_FILES = [*TOKENIZER_FILES, "model*.safetensors"]
+
+
+def locate(name: str, hub_files: list[str]) -> Location:
+    """Resolve a stage's --out, a checkpoint, a Hugging Face folder or a hub name."""
+    folder = Location.of(name)
+    if folder.is_folder():
+        return folder / "model" if (folder / "model").is_folder() else folder
+    # A mistyped path is not sent to the hub.
+    hub_like = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+    require(hub_like and not os.path.exists(name.split("/")[0]), f"{name}: no such model folder")
+
+    import huggingface_hub  # Slow to import, and most models are local.
+
+    try:
+        path = huggingface_hub.snapshot_download(
+            name, allow_patterns=hub_files, ignore_patterns=["*/*"]
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"{name} is no folder, and the hub did not give it: {reason}") from None
+    return Location.of(path)

@@ -1,0 +1,62 @@
+"""What this machine can do."""
+
+import ctypes
+import os
+import platform
+import shutil
+import time
+from typing import Literal
+
+import torch
+
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+def local_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """ "auto" takes bf16 where the hardware multiplies it natively."""
+    if precision == "auto":
+        precision = "bf16" if has_native_bf16(device) else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return has_onednn() and torch.cpu._is_avx512_bf16_supported()
+
+
+def has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
+def has_compiler() -> bool:
+    """torch.compile needs one on a GPU too, for Triton's launchers."""
+    default = "clang++" if os.uname().sysname == "Darwin" else "g++"
+    return shutil.which(os.environ.get("CXX", default)) is not None
+
+
+def tune_host(threads: int) -> None:
+    """Set up a process that does nothing but run a model."""
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        # By default each large tensor is mapped anew, and then faulted in page by page.
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 1 << 30)
+
+
+def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate of a large matrix product, against which utilisation is stated."""
+    size = 8192 if device.type == "cuda" else 1024
+    matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
+    for _ in range(5):
+        start = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,60 @@
+"""What training costs in memory and arithmetic. Each formula gives bytes or FLOPs."""
+
+from dataclasses import dataclass
+
+from llm.model.config import GPTConfig
+from llm.model.gpt import parameter_shapes
+
+
+@dataclass(frozen=True)
+class Sharding:
+    workers: int
+    zero: int
+    offload: bool = False  # The fp32 weights and the optimizer's moments are in host memory.
+
+
+def is_hidden_matrix(name: str) -> bool:
+    """These are the parameters that Muon updates."""
+    return name.startswith("blocks.") and name.endswith(".weight") and "norm" not in name
+
+
+def count_parameters(config: GPTConfig) -> int:
+    return sum(shape.numel() for shape in parameter_shapes(config).values())
+
+
+def count_in_matrices(config: GPTConfig) -> int:
+    shapes = parameter_shapes(config)
+    return sum(shape.numel() for name, shape in shapes.items() if is_hidden_matrix(name))
+
+
+def flops_per_token(config: GPTConfig, length: int) -> float:
+    """Forward and backward, with attention counted over the causal half of `length`."""
+    head = 0 if config.scores else config.vocab_size * config.width
+    attention = config.layers * config.heads * config.head_dim * length
+    return 6.0 * (count_in_matrices(config) + head + attention)
+
+
+def state_bytes(config: GPTConfig, sharding: Sharding, itemsize: int, muon: bool) -> dict[str, int]:
+    """What one worker keeps on its device. `itemsize` is 2 for bf16, and 4 for fp32."""
+    count, zero = count_parameters(config), sharding.zero
+    moments = 8 * count - (4 * count_in_matrices(config) if muon else 0)
+    if zero == 0:  # Its weights are their own fp32 master.
+        return {"weights": 4 * count, "gradients": 4 * count, "optimizer": moments}
+    return {
+        "weights": itemsize * count // (sharding.workers if zero == 3 else 1),
+        "gradients": 4 * count // (sharding.workers if zero >= 2 else 1),
+        "optimizer": 0 if sharding.offload else (4 * count + moments) // sharding.workers,
+    }
+
+
+def activation_bytes(config: GPTConfig, length: int, itemsize: int, recompute: bool) -> int:
+    """What one token of a row of `length` keeps for the backward pass."""
+    hidden = config.mlp_width * (2 if config.classic else 4)
+    block = 8 * config.width + 4 * sum(config.qkv_widths) + hidden + config.heads * length
+    kept = config.layers * (config.width if recompute else block)
+    return itemsize * (kept + 2 * block)  # One block is also at work.
+
+
+def head_bytes(config: GPTConfig, chunk_rows: int) -> int:
+    """A chunk of logits with its gradient, and the gradient of the head's matrix."""
+    return 0 if config.scores else config.vocab_size * (12 * chunk_rows + 8 * config.width)

@@ -1,0 +1,109 @@
+"""`raygpt ppo`: raise a model's reward, while it stays near where it started."""
+
+from dataclasses import replace
+
+from llm import cluster
+from llm.console import say
+from llm.data.examples import Encoder, load_dataset
+from llm.data.readers import find_files
+from llm.errors import require
+from llm.hardware import find_hardware
+from llm.interrupts import stop_request
+from llm.model.memory import count_parameters
+from llm.model.stored import Model
+from llm.rl.driver import HELD_OUT_EPISODES, drive
+from llm.rl.rewards import ModelReward, Reward, open_reward
+from llm.rl.settings import PPOJob, PPOSettings
+from llm.runs import Result, Run, improvement, started_on
+from llm.storage import fingerprint
+from llm.train.finetune import finetuning_lr
+from llm.train.journal import require_wandb
+from llm.train.launch import load_final, restart_on_failure
+from llm.train.plan import Workload, make_plan
+from llm.train.pretrain import rates_for
+from llm.train.settings import FREE
+
+LR_SHARE = 0.15  # Of the rate for SFT.
+
+
+def ppo(settings: PPOSettings) -> Result:
+    """Run PPO on prompts, against a reward model or a Python function."""
+    require_wandb(settings.wandb)
+    hardware, today = find_hardware(settings.workers, settings.precision), started_on(settings.out)
+    files, eval_files = find_files(settings.data), find_files(settings.eval_data or [])
+    policy = Model.open(settings.model, settings.chat_template).as_writer()
+    reward = open_reward(settings.reward, policy, today)
+    limit = settings.length_for(policy.config.context)
+    room = limit - settings.max_tokens
+    require(
+        room > 0,
+        f"--max-tokens {settings.max_tokens} leaves no room for a prompt in {limit} tokens",
+    )
+    data = load_dataset(files, eval_files, Encoder(policy.tokenizer, room, today).prompt)
+
+    longest = max(len(prompt.ids) for prompt in data.train + data.held_out) + settings.max_tokens
+    mean_size = (
+        sum(len(prompt.ids) for prompt in data.train) / len(data.train) + settings.max_tokens
+    )
+    settings = _settle(replace(settings, seq_len=limit), policy).sized(len(data.train), mean_size)
+    assert settings.steps and settings.batch_size
+    seldom = max(
+        settings.steps // 10, 4 * min(len(data.held_out), HELD_OUT_EPISODES) // settings.batch_size
+    )
+    settings = replace(settings, eval_every=settings.eval_every or seldom or 1)
+
+    critic = _critic(policy, reward, longest)
+    tokens = settings.steps * settings.batch_size * mean_size * settings.passes
+    frozen = (
+        3 * count_parameters(policy.config) * hardware.dtype.itemsize
+    )  # Reference, engine, reward.
+    work = Workload(longest, longest, tokens, ragged=True, copies=2, frozen_bytes=frozen)
+    plan = make_plan(
+        settings, max(policy.config, critic.config, key=count_parameters), work, hardware
+    )
+    inputs = {
+        "data": fingerprint(files),
+        "eval_data": fingerprint(eval_files),
+        "model": policy.fingerprint,
+        "reward": reward.fingerprint,
+    }
+    run = Run.open("ppo", settings, inputs, FREE)
+    if run.result:
+        return run.result
+
+    rates = [
+        rates_for(settings, policy.config),
+        rates_for(replace(settings, lr=settings.critic_lr), critic.config),
+    ]
+    job = PPOJob(settings, run.out, policy, critic, reward, plan, rates[0], rates[1], longest)
+    say(f"ppo: {settings.steps:,} steps on {plan}")
+    cluster.connect()
+    with stop_request("saving after this iteration; interrupt again to stop at once") as stop:
+        restart_on_failure(run.out, lambda: drive(job, data, stop))
+    trained, state = load_final(run.out, settings.steps or 0)
+    trained.save(run.out / "model")
+    return run.finish(
+        {"steps": settings.steps, "examples": len(data.train), "dropped": data.dropped}
+        | improvement("reward", state["before"].get("reward"), state["after"].get("reward"))
+    )
+
+
+def _settle(settings: PPOSettings, policy: Model) -> PPOSettings:
+    lr = settings.lr or LR_SHARE * finetuning_lr(policy.config, settings.optimizer)
+    penalty = settings.unfinished_penalty
+    if penalty is None:  # A plain language model is not expected to stop.
+        penalty = float(policy.tokenizer.chat_template is not None)
+    return replace(
+        settings, lr=lr, critic_lr=settings.critic_lr or 3 * lr, unfinished_penalty=penalty
+    )
+
+
+def _critic(policy: Model, reward: Reward, longest: int) -> Model:
+    """The reward model, if it can read the policy's ids. Otherwise the policy, with a new head."""
+    if (
+        isinstance(reward, ModelReward)
+        and reward.reads_policy_ids
+        and reward.model.config.context >= longest
+    ):
+        return reward.model
+    return policy.as_scorer()

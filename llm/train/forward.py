@@ -1,0 +1,71 @@
+"""A model's pass over packed examples."""
+
+from collections.abc import Callable
+from collections.abc import Sequence as List
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from llm.data.packing import MicroBatch, pack, split
+from llm.data.sequences import Example
+from llm.model.attention import PackedAttention
+from llm.model.gpt import GPT
+from llm.model.head import Softmax, TokenHead
+
+
+class Outputs:
+    """The model's hidden states at a micro-batch's picks, waiting for its head."""
+
+    def __init__(self, model: GPT, batch: MicroBatch, softmax: Softmax) -> None:
+        attention = PackedAttention(batch.positions)
+        hidden = model(batch.tokens.flatten(), batch.positions.flatten(), attention)
+        self._hidden = hidden.index_select(0, batch.picks)  # [P, width]
+        self._head, self._targets, self._softmax = model.head, batch.targets, softmax
+
+    def scores(self) -> Tensor:
+        """What a reward model or critic gives: fp32 [P]."""
+        return self._head(self._hidden)
+
+    def log_probs(self) -> Tensor:
+        """Of the targets: fp32 [P]."""
+        return self._head(self._hidden, self._targets, self._softmax)
+
+    def weighted_log_prob(self, weights: Tensor) -> Tensor:
+        """(log_probs() * weights).sum(), for a quarter less work in the head."""
+        return self._head(self._hidden, self._targets, self._softmax, weights)
+
+    def logits(self) -> Tensor:
+        """[P, vocab], so only for a few picks."""
+        return self._head(self._hidden)
+
+
+class Forward(nn.Module):
+    """Makes the model and what reads its outputs one call, as ZeRO 3's hooks expect."""
+
+    def __init__(self, model: GPT, softmax: Softmax) -> None:
+        super().__init__()
+        self.model, self.softmax = model, softmax
+
+    def forward(self, batch: MicroBatch, read: Callable[[Outputs, MicroBatch], Any]) -> Any:
+        return read(Outputs(self.model, batch, self.softmax), batch)
+
+    def natural(self, outputs: Outputs, batch: MicroBatch) -> Tensor:
+        return outputs.scores() if self.model.config.scores else outputs.log_probs()
+
+    @torch.no_grad()
+    def measure(self, examples: List[Example], budget: int) -> NDArray[np.float32]:
+        """The score or log-probability at every pick, in order. For a model that is not sharded."""
+        device = self.model.embed.weight.device
+        parts = [self(pack(part, device), self.natural) for part in split(examples, budget)]
+        return torch.cat([torch.empty(0, device=device), *parts]).cpu().numpy()
+
+
+def compile_model(model: GPT, ragged: bool) -> None:
+    """The blocks share one graph, so this takes the same time for any depth."""
+    for block in model.blocks:
+        block.forward = torch.compile(block.forward, dynamic=ragged or None)  # type: ignore[method-assign]
+    if isinstance(model.head, TokenHead):
+        model.head.pick = torch.compile(model.head.pick, dynamic=ragged or None)

@@ -1,0 +1,148 @@
+"""Muon and AdamW over the flat slices into which ZeRO cuts the parameters."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from llm.model.memory import is_hidden_matrix
+
+BETAS, EPSILON, MOMENTUM = (0.9, 0.95), 1e-10, 0.95
+# Keller Jordan's quintic. It drives singular values to near 1, not to 1 exactly.
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+
+
+@dataclass(frozen=True)
+class Rates:
+    adamw: float
+    muon: float | None  # None leaves the matrices to AdamW too.
+    weight_decay: float
+
+
+@dataclass
+class Piece:
+    """This worker's span of one flattened parameter. It may be empty."""
+
+    name: str
+    shape: torch.Size
+    start: int
+    size: int
+    flat: Tensor  # The fp32 tensor that holds it, and whose `grad` holds its gradient.
+    offset: int
+    sizes: list[int] = field(default_factory=list)  # Every worker's.
+    moments: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.flat.detach().view(-1)[self.offset : self.offset + self.size]
+
+    @property
+    def gradient(self) -> Tensor:
+        assert self.flat.grad is not None
+        return self.flat.grad.reshape(-1)[self.offset : self.offset + self.size]
+
+    @property
+    def is_split(self) -> bool:
+        return max(self.sizes) < self.shape.numel()
+
+
+class PiecewiseOptimizer(torch.optim.Optimizer):
+    """DeepSpeed calls `step` once the gradients are reduced and clipped."""
+
+    def __init__(
+        self, model: nn.Module, rates: Rates, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(model.parameters(), {"lr": rates.adamw})
+        self.rates, self.device, self.dtype = rates, device, dtype
+        self.scale = 1.0  # The schedule's share of the rates.
+        self.updates = 0  # Those before the one at hand.
+        self.is_finite: Callable[[], bool] = lambda: True
+        self.pieces: list[Piece] = []
+
+    def adopt(self, pieces: list[Piece]) -> None:
+        self.pieces = pieces
+        for piece in pieces:
+            names = ["momentum"] if self._by_muon(piece) else ["momentum", "variance"]
+            piece.moments = {name: torch.zeros_like(piece.weight) for name in names}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        if not self.is_finite():
+            return
+        # ZeRO 3 offers a large model's flat tensors one by one.
+        offered = {id(flat) for group in self.param_groups for flat in group["params"]}
+        pieces = [piece for piece in self.pieces if id(piece.flat) in offered]
+        self._muon([piece for piece in pieces if self._by_muon(piece)])
+        rest = [piece for piece in pieces if piece.size and not self._by_muon(piece)]
+        self._adamw([p for p in rest if is_hidden_matrix(p.name)], self.rates.weight_decay)
+        self._adamw([p for p in rest if not is_hidden_matrix(p.name)], 0.0)
+
+    def _by_muon(self, piece: Piece) -> bool:
+        return self.rates.muon is not None and is_hidden_matrix(piece.name)
+
+    def _adamw(self, pieces: list[Piece], weight_decay: float) -> None:
+        adamw(
+            [piece.weight for piece in pieces],
+            [piece.gradient for piece in pieces],
+            [piece.moments["momentum"] for piece in pieces],
+            [piece.moments["variance"] for piece in pieces],
+            [],
+            [piece.weight.new_full((), self.updates) for piece in pieces],
+            fused=True,
+            amsgrad=False,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
+            lr=self.rates.adamw * self.scale,
+            weight_decay=weight_decay,
+            eps=EPSILON,
+            maximize=False,
+        )
+
+    def _muon(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if piece.size and not piece.is_split:
+                self._move(piece, orthogonalise(self._direction(piece).view(piece.shape)).flatten())
+        split = iter([piece for piece in pieces if piece.is_split])
+        while turn := list(itertools.islice(split, len(pieces[0].sizes) if pieces else 0)):
+            self._muon_together(turn)
+
+    def _muon_together(self, pieces: list[Piece]) -> None:
+        """Worker r gathers the r-th matrix, orthogonalises it, and hands the slices back."""
+        rank, world = dist.get_rank(), dist.get_world_size()
+        held = [piece.size for piece in pieces] + [0] * (world - len(pieces))
+        gathered = pieces[rank].sizes if rank < len(pieces) else [0] * world
+        slices = torch.cat([self._direction(piece) for piece in pieces])
+        matrix = slices.new_empty(sum(gathered))
+        dist.all_to_all_single(matrix, slices, gathered, held)
+        if rank < len(pieces):
+            matrix = orthogonalise(matrix.view(pieces[rank].shape)).flatten()
+        dist.all_to_all_single(slices, matrix, held, gathered)
+        for piece, update in zip(pieces, slices.split(held), strict=False):
+            self._move(piece, update)
+
+    def _direction(self, piece: Piece) -> Tensor:
+        """Update the momentum, and look ahead along it, as Nesterov does."""
+        momentum = piece.moments["momentum"].lerp_(piece.gradient, 1 - MOMENTUM)
+        return piece.gradient.lerp_(momentum, MOMENTUM).to(self.device, self.dtype)
+
+    def _move(self, piece: Piece, update: Tensor) -> None:
+        rate, (rows, columns) = (self.rates.muon or 0) * self.scale, piece.shape
+        if self.rates.weight_decay:
+            piece.weight.mul_(1 - rate * self.rates.weight_decay)
+        piece.weight.add_(update.to(piece.flat.device), alpha=-rate * max(1, rows / columns) ** 0.5)
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with singular values near 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = x / x.norm().clamp(min=1e-20)
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if tall else x

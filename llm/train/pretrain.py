@@ -1,0 +1,165 @@
+"""`raygpt pretrain`: next-token prediction on shards."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from llm.console import say
+from llm.data.feeds import WindowFeed
+from llm.data.shards import Shards, TokenStream
+from llm.errors import UserError, require
+from llm.hardware import find_hardware
+from llm.model.config import PRESETS, GPTConfig, preset
+from llm.model.memory import count_parameters, flops_per_token
+from llm.model.stored import Model
+from llm.runs import Result, Run, differences, improvement, stored_config
+from llm.storage import Location
+from llm.train.checkpoint import list_checkpoints
+from llm.train.journal import require_wandb
+from llm.train.launch import train
+from llm.train.loop import Job
+from llm.train.objectives import NEXT_TOKEN
+from llm.train.optimizer import Rates
+from llm.train.plan import Workload, make_plan
+from llm.train.settings import FREE, Training
+
+MUON_LR = 0.02
+ADAMW_SHARE = 0.5  # Of Muon's rate, for the other parameters of a model of the base width.
+BASE_WIDTH = 384
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(Training):
+    data: str
+    """The --out of `raygpt prepare`."""
+    model: str
+    """A model to train further, or a preset: tiny, 3m, 12m, 25m, 124m, 350m, 1b, 3b, 7b, gpt2-124m."""
+    optimizer: Literal["adamw", "muon"] | None = None  # type: ignore[assignment]
+    """Default: muon for a preset, and adamw for a trained model."""
+    schedule: Literal["wsd", "cosine", "constant"] = "wsd"
+    """After the warm-up, wsd holds the rate, and then lowers it linearly."""
+    extend: str | None = None
+    """A shorter wsd run with the same settings. This one goes on from before that one's decay."""
+
+
+def pretrain(settings: PretrainSettings) -> Result:
+    """Train a model to predict the next token of prepared shards."""
+    require_wandb(settings.wandb)
+    shards = Shards.open(settings.data)
+    model = _open_model(settings, shards)
+    stream, held_out = shards.stream("train"), shards.stream("validation")
+    inputs = {
+        "data": shards.fingerprint,
+        "model": model.fingerprint if model.files else settings.model,
+    }
+    if settings.eval_data:
+        require(len(settings.eval_data) == 1, "--eval-data takes one folder of shards here")
+        other = Shards.open(settings.eval_data[0])
+        other.require_tokenizer(model.tokenizer, settings.data)
+        held_out, inputs["eval_data"] = other.stream("train", "validation"), other.fingerprint
+
+    settings = _settle(settings, model, stream)
+    assert settings.steps and settings.batch_size and settings.seq_len and settings.lr
+    length, step_tokens = settings.seq_len, settings.batch_size * settings.seq_len
+    feed = WindowFeed(stream, length, model.tokenizer.start_id, settings.batch_size, settings.seed)
+    eval_tokens = min(max(step_tokens * settings.steps // 100, 1 << 16), 10**7)
+    examples = replace(feed, stream=held_out).sample(eval_tokens)
+    seldom = max(settings.steps // 20, math.ceil(20 * len(examples) / settings.batch_size), 1)
+    settings = replace(settings, eval_every=settings.eval_every or seldom)
+
+    work = Workload(length, length, step_tokens * settings.steps, ragged=False)
+    plan = make_plan(
+        settings, model.config, work, find_hardware(settings.workers, settings.precision)
+    )
+    origin = _origin(settings, inputs)
+    run = Run.open("pretrain", settings, inputs, FREE)
+    if run.result:
+        return run.result
+
+    say(f"pretrain: {count_parameters(model.config):,} parameters, {work.tokens:,} tokens")
+    job = Job(
+        settings,
+        run.out,
+        model,
+        plan,
+        rates_for(settings, model.config),
+        NEXT_TOKEN,
+        feed,
+        examples,
+        flops_per_token(model.config, length),
+        sample_prompts=[example[0].tokens[:8].tolist() for example in examples[:2]],
+        bytes_per_token=held_out.bytes_per_token if examples else None,
+        origin=origin,
+    )
+    trained, state = train("pretrain", job)
+    trained.save(run.out / "model")
+    before, after = state["before"], state["after"]
+    result = {"steps": settings.steps, "tokens": work.tokens} | {
+        f"val_{k}": v for k, v in after.items()
+    }
+    return run.finish(result | improvement("loss", before.get("loss"), after.get("loss")))
+
+
+def rates_for(settings: Training, config: GPTConfig) -> Rates:
+    """Muon's rate carries over between widths. That of AdamW beside it falls as they grow."""
+    assert settings.lr
+    if settings.optimizer == "adamw":
+        return Rates(settings.lr, None, settings.weight_decay)
+    adamw = settings.lr * ADAMW_SHARE * (BASE_WIDTH / config.width) ** 0.5
+    return Rates(adamw, settings.lr, settings.weight_decay)
+
+
+def _open_model(settings: PretrainSettings, shards: Shards) -> Model:
+    if settings.model in PRESETS:
+        config = preset(settings.model, shards.tokenizer.size)
+        config = replace(config, context=max(config.context, settings.seq_len or 0))
+        return Model.new(config, shards.tokenizer, settings.seed)
+    try:
+        model = Model.open(settings.model).as_writer()
+    except UserError as error:
+        raise UserError(f"{error}\nThe presets are {', '.join(PRESETS)}") from None
+    shards.require_tokenizer(model.tokenizer, settings.model)
+    return model
+
+
+def _settle(settings: PretrainSettings, model: Model, stream: TokenStream) -> PretrainSettings:
+    """Fill in the defaults that depend on the model and the data."""
+    fresh, config = not model.files, model.config
+    if settings.extend:  # Its defaults came from its own length.
+        shorter = stored_config(Location.of(settings.extend))
+        require(shorter, f"--extend {settings.extend}: that is no run's --out")
+        kept = {name: shorter["settings"].get(name) for name in ("batch_size", "warmup")}  # type: ignore[index]
+        settings = replace(
+            settings, **{k: v for k, v in kept.items() if getattr(settings, k) is None}
+        )
+    length = settings.length_for(config.context if settings.seq_len else min(config.context, 4096))
+    optimizer = settings.optimizer or ("muon" if fresh else "adamw")
+    lr = (MUON_LR if optimizer == "muon" else 0.6 / config.width) / (1 if fresh else 20)
+    settings = replace(settings, seq_len=length, optimizer=optimizer, lr=settings.lr or lr)
+
+    windows = stream.count_windows(length)
+    if not settings.batch_size:
+        # The best batch grows with about the square root of the run: 4K tokens at 1M, 512K at 10B.
+        planned = replace(settings, batch_size=1).sized(windows, length).steps or 1
+        tokens = 20 * count_parameters(config) if settings.steps else planned * length
+        step_tokens = 2 ** round(math.log2(4 * tokens**0.5))
+        settings = replace(settings, batch_size=max(1, step_tokens // length))
+    return settings.sized(windows, length)
+
+
+def _origin(settings: PretrainSettings, inputs: dict[str, str]) -> tuple[Location, Location] | None:
+    """The run that --extend names, and its last checkpoint before the decay."""
+    if not settings.extend:
+        return None
+    out = Location.of(settings.extend)
+    changes = differences(out, "pretrain", settings, inputs, (*FREE, "steps", "decay", "extend"))
+    require(not changes, f"--extend {out} is another run:\n  " + "\n  ".join(changes))
+    pinned = {
+        step: folder
+        for step, folder in list_checkpoints(out).items()
+        if (folder / "manifest.json").read_json()["pinned"]
+    }
+    require(pinned, f"--extend {out} has no checkpoint from before a wsd decay")
+    step = max(pinned)
+    require(step <= (settings.last_stable_step or 0), f"--extend {out}: this run must be longer")
+    return out, pinned[step]

@@ -1,0 +1,117 @@
+"""The bodies of OpenAI's requests. A field that we would have to ignore is refused."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from llm.engine.request import Sampling
+from llm.engine.text import SAMPLING_DEFAULTS
+
+MOST_CHOICES, MOST_BODY_BYTES = 64, 8 << 20
+Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    # Other fields are accepted if they do not bear on the answer, or have the value given here.
+    HARMLESS: ClassVar = {
+        "user",
+        "metadata",
+        "safety_identifier",
+        "service_tier",
+        "prompt_cache_key",
+    }
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {
+        "best_of": [1],
+        "modalities": [["text"]],
+        "parallel_tool_calls": [True, False],
+        "response_format": [{"type": "text"}],
+        "store": [False],
+        "suffix": [""],
+        "tool_choice": ["none", "auto"],
+        "tools": [[]],
+    }
+
+    model: str | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    @model_validator(mode="after")
+    def refuse_unsupported(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name not in self.HARMLESS and value not in [None, *self.NEUTRAL.get(name, [])]:
+                raise ValueError(f"{name} is not supported")
+        return self
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def sampling(self, defaults: dict[str, Any], choice: int) -> Sampling:
+        names = (
+            *SAMPLING_DEFAULTS,
+            "max_tokens",
+            "presence_penalty",
+            "frequency_penalty",
+            "logit_bias",
+        )
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        # The first choice draws what `raygpt generate` draws from the same seed.
+        seed = f"{self.seed} {choice}" if choice and self.seed is not None else self.seed
+        return Sampling(seed=seed, **defaults | given)
+
+
+class ChatBody(Body):
+    messages: list[Any]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+    def sampling(self, defaults: dict[str, Any], choice: int) -> Sampling:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        return super().sampling(defaults | {"top_logprobs": self.top_logprobs or 0}, choice)
+
+
+class CompletionBody(Body):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: Annotated[int, Field(ge=0)] | None = 16
+    echo: bool | None = None
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if many else [self.prompt]
+
+    def sampling(self, defaults: dict[str, Any], choice: int) -> Sampling:
+        scored = bool(self.echo) and self.logprobs is not None
+        wanted = {"top_logprobs": self.logprobs or 0, "score_prompt": scored}
+        return super().sampling(defaults | wanted, choice)
