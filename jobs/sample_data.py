@@ -72,7 +72,7 @@ def write_sample_data(settings: SampleDataSettings) -> Result:
 
 
 def _answers(docs: dict[str, str]) -> dict[str, str]:
-    """A docstring's first paragraph, if it is short, answers the question of what the thing does."""
+    """A docstring's first paragraph, if it is short, says what the thing does."""
     summaries = {name: " ".join(doc.split("\n\n")[0].split()) for name, doc in docs.items()}
     return {f"What does {name} do?": text for name, text in summaries.items() if len(text) < 160}
 
@@ -89,13 +89,16 @@ def _pairs(answers: dict[str, str]) -> list[dict[str, Any]]:
 
 def _break_rule(answer: str, bad: list[str], dice: random.Random) -> str:
     words = answer.removesuffix(".").split()
-    at = dice.randrange(len(words))
+    at, few = dice.randrange(1, len(words)), dice.randint(1, SHORTEST - 1)
     spoiled = [
         " ".join([*words[:at], dice.choice(words), *words[at:]]) + ".",  # A word comes twice.
-        " ".join([*words, *words[-dice.randint(1, 3) :]]) + ".",
-        " ".join(words[: dice.randint(1, SHORTEST - 1)]) + ".",
+        " ".join(words[:few]) + ".",
+        " ".join([*words[: few - 1], words[-1]]) + ".",
+        " ".join([*words[:2], words[-1]]) + ".",
+        answer[dice.randint(1, len(words[0]) + 1) :],  # It starts in the middle.
+        " ".join(words[:at]) + ". " + " ".join(words[at:]) + ".",
         " ".join(words),
-        *dice.sample(bad, 4),
+        *dice.sample(bad, 2),
     ]
     return dice.choice([text for text in spoiled if not follows_rule(text)])
 

@@ -61,6 +61,7 @@ def connect() -> None:
 
     if ray.is_initialized():
         return
+    ray._private.worker._worker_logs_enabled = False  # Its notices would go to stdout.
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     on_sigterm = signal.getsignal(signal.SIGTERM)
     if is_embedded():

@@ -1,6 +1,7 @@
 """`raygpt serve`: bring the endpoint up, and keep it there."""
 
 import ipaddress
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -67,6 +68,7 @@ def endpoint(settings: ServeSettings) -> Iterator[Endpoint]:
 
     from serve.deployment import MOST_WAITING, Replica
 
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     deployment = ray_serve.deployment(
         Replica,
         ray_actor_options={"num_cpus": hardware.resources["CPU"], "num_gpus": int(hardware.gpu)},
@@ -80,9 +82,8 @@ def endpoint(settings: ServeSettings) -> Iterator[Endpoint]:
         replica = ray_serve.run(application, name="raygpt", logging_config=quiet)
         for name, (_, blocks) in replica.cache_use.remote().result().items():
             defaults = {k: v for k, v in default_sampling(models[name]).items() if k != "stop_ids"}
-            say(
-                f"{name}: the cache holds {blocks * BLOCK_TOKENS:,} tokens; sampling {defaults or 'is plain'}"
-            )
+            tokens = blocks * BLOCK_TOKENS
+            say(f"{name}: the cache holds {tokens:,} tokens; sampling {defaults or 'is plain'}")
         yield Endpoint(f"http://{settings.host}:{port}", names, replica)
     finally:
         ray_serve.shutdown()

@@ -54,7 +54,7 @@ class EngineWorker:
             )
 
     async def run(self, requests: list[Request], stops: list[str]) -> AsyncIterator[list[Delta]]:
-        """Whatever is new, whenever the caller asks. If it goes away, its requests are cancelled."""
+        """Whatever is new, whenever the caller asks. If it leaves, its requests are dropped."""
         self._loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
         self._open += len(requests)

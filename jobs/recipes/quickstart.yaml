@@ -12,7 +12,7 @@ prepare:
 
 pretrain:
   model: tiny
-  steps: 250
+  steps: 220
   batch-size: 32
   seq-len: 128
   workers: 2
@@ -42,7 +42,8 @@ ppo:
   batch-size: 64
   minibatches: 2
   max-tokens: 32
-  lr: 3e-4
+  lr: 2e-4
+  kl-weight: 0.2
   eval-every: 25
   workers: 2
 

@@ -76,7 +76,7 @@ def _lay_out(sizes: list[int]) -> tuple[list[int], int, int]:
     if min(sizes) == max(sizes):
         return [index * sizes[0] for index in range(len(sizes))], len(sizes), sizes[0]
     shortest = -(-max(sizes) // ROW_MULTIPLE) * ROW_MULTIPLE
-    layouts = [_first_fit(sizes, shortest + ROW_MULTIPLE * more) for more in (0, 1, 2, 3, 5, 8)]
+    layouts = [_first_fit(sizes, shortest + ROW_MULTIPLE * more) for more in range(8)]
     return min(layouts, key=lambda layout: layout[1] * layout[2])
 
 

@@ -60,9 +60,7 @@ def prepare(settings: PrepareSettings) -> Result:
 
     totals = write_manifest(run.out, shards, tokenizer, dict(dropped))
     held = sum(shard.tokens for shard in shards if shard.split == "validation")
-    say(
-        f"prepare: {totals['documents']:,} documents, {totals['tokens']:,} tokens, {held:,} held out"
-    )
+    say("prepare: {documents:,} documents, {tokens:,} tokens, {:,} held out".format(held, **totals))
     return run.finish(totals | {"validation_tokens": held})
 
 

@@ -20,7 +20,7 @@ def hold_out(documents: list[str], share: float, at_least_one: bool) -> dict[str
     """
     passages = [list(_passages(document, PASSAGE_CHARS)) for document in documents]
     if at_least_one and [len(parts) for parts in passages] == [1]:
-        passages = [list(_passages(documents[0], len(documents[0]) * 9 // 10 or 1))]
+        passages = [list(_passages(documents[0], len(documents[0]) // 10 or 1))]
     lots = {passage: lot(passage) for parts in passages for passage in parts}
     if at_least_one:
         share = max(share, min(lots.values()))

@@ -23,7 +23,7 @@ class BlockPool:
         return len(self._blank) + len(self._idle)
 
     def reuse_prefix(self, request: Request) -> None:
-        """Give a request with no blocks those that already hold its start, but not its last token."""
+        """Give a new request the blocks that already hold its start, short of its last token."""
         for digest in _digests(request, len(request.tokens) - 1):
             if (block := self._by_digest.get(digest)) is None:
                 break

@@ -56,7 +56,7 @@ class Engine:
         if length + (new or -1) > self.context:
             where = "context" if self.context == self.model.config.context else "KV cache"
             raise UserError(
-                f"the prompt's {length} tokens and {new} new ones exceed the {where} of {self.context}"
+                f"{length} prompt tokens and {new} new ones exceed the {where} of {self.context}"
             )
         ids = [*request.prompt, *sampling.logit_bias]
         require(min(ids) >= 0 and max(ids) < size, f"token ids must be from 0 to {size - 1}")

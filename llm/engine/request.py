@@ -1,7 +1,6 @@
 """A request to the engine, and how far it has come."""
 
 import math
-
 from dataclasses import dataclass, field
 from random import Random
 from typing import Literal

@@ -19,7 +19,7 @@ CACHE_SHARE = {"cpu": 0.4, "cuda": 0.8}  # Of the memory that the weights leave 
 
 
 class PackedLinear(nn.Module):
-    """Holds its matrix in the layout of oneDNN's kernels, which otherwise rearrange it each call."""
+    """Holds its matrix as oneDNN's kernels want it, or they would rearrange it at each call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()

@@ -47,7 +47,7 @@ class Model:
         tokenizer = Tokenizer.load(folder)
         require(
             tokenizer.size <= config.vocab_size,
-            f"{name}: the tokenizer has {tokenizer.size} ids, but the model has {config.vocab_size}",
+            f"{name}: {tokenizer.size} ids in the tokenizer, but {config.vocab_size} in the model",
         )
         generation = {"eos_token_id": hf.get("eos_token_id")}
         if (folder / "generation_config.json").is_file():

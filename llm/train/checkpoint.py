@@ -54,7 +54,7 @@ class Checkpoints:
         return None
 
     def save(self, state: dict[str, Any], pinned: bool = False) -> None:
-        """`state` has the step, and anything else that a resume needs. A pinned one is not pruned."""
+        """`state` has the step, and all else that a resume needs. A pinned one is never pruned."""
         self.wait()
         copies = {
             key: (start, tensor.to("cpu", copy=True))

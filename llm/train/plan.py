@@ -79,8 +79,8 @@ def make_plan(settings: Training, config: GPTConfig, work: Workload, hardware: H
     require(shortfalls, "--offload needs --zero 2 or 3")
     needed, fixed = min(shortfalls)
     raise UserError(
-        f"the run does not fit: a worker needs {needed / 1e9:.1f} GB ({fixed / 1e9:.1f} for weights, "
-        f"gradients and optimizer, and the rest for {fewest:,} tokens), and can use "
+        f"the run does not fit: a worker needs {needed / 1e9:.1f} GB ({fixed / 1e9:.1f} for "
+        f"weights, gradients and optimizer, and the rest for {fewest:,} tokens), and can use "
         f"{usable / 1e9:.1f} GB. Use more GPUs, a smaller model or a shorter --seq-len, and leave "
         "--zero, --micro-batch-tokens, --recompute and --offload unset"
     )

@@ -33,7 +33,7 @@ class PretrainSettings(Training):
     data: str
     """The --out of `raygpt prepare`."""
     model: str
-    """A model to train further, or a preset: tiny, 3m, 12m, 25m, 124m, 350m, 1b, 3b, 7b, gpt2-124m."""
+    """A trained model, or a preset: tiny, 3m, 12m, 25m, 124m, 350m, 1b, 3b, 7b or gpt2-124m."""
     optimizer: Literal["adamw", "muon"] | None = None  # type: ignore[assignment]
     """Default: muon for a preset, and adamw for a trained model."""
     schedule: Literal["wsd", "cosine", "constant"] = "wsd"

@@ -1,0 +1,78 @@
+"""Shared fixtures. They are built from the standard library's text, on one embedded Ray."""
+
+import json
+from dataclasses import replace
+from pydoc_data.topics import topics
+
+import pytest
+
+from llm import cluster
+
+cluster.prepare_environment()
+
+from llm.data.bpe import TokenizerSettings, train_tokenizer  # noqa: E402
+from llm.data.prepare import PrepareSettings, prepare  # noqa: E402
+from llm.errors import UserError  # noqa: E402
+from llm.hub import MODEL_FILES, locate  # noqa: E402
+from llm.storage import Location  # noqa: E402
+from llm.tokenizer import Tokenizer  # noqa: E402
+from tests.helpers import CONFIG, random_model  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def corpus(home):
+    paragraphs = sorted({part for text in topics.values() for part in text.split("\n\n")})
+    path = home / "corpus.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs[::4]))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(home, corpus):
+    out = str(home / "tokenizer")
+    train_tokenizer(TokenizerSettings(data=[str(corpus)], out=out, vocab_size=CONFIG.vocab_size))
+    return out
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tokenizer_folder):
+    return Tokenizer.open(tokenizer_folder)
+
+
+@pytest.fixture(scope="session")
+def shards(home, corpus, tokenizer_folder):
+    out = str(home / "shards")
+    prepare(PrepareSettings(data=[str(corpus)], tokenizer=tokenizer_folder, out=out))
+    return out
+
+
+@pytest.fixture(scope="session")
+def model(tokenizer):
+    return random_model(CONFIG, tokenizer)
+
+
+@pytest.fixture(scope="session")
+def model_folder(home, model):
+    model.save(Location.of(home / "random"))
+    return str(home / "random")
+
+
+@pytest.fixture(scope="session")
+def scorer(tokenizer):
+    return random_model(replace(CONFIG, scores=True), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    def fetch(name):
+        try:
+            return str(locate(name, MODEL_FILES))
+        except UserError as error:
+            pytest.skip(str(error))
+
+    return fetch

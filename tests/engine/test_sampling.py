@@ -1,0 +1,77 @@
+import random
+
+import pytest
+import torch
+import transformers
+
+from llm.engine.request import Choice, Request, Sampling
+from llm.engine.sampling import sample
+from llm.engine.text import Transcript
+
+DRAWS = 2000
+
+
+class Sweep:
+    """In place of random draws: evenly spaced ones, which trace the distribution exactly."""
+
+    def __init__(self):
+        self._draws = iter(range(DRAWS))
+
+    def random(self):
+        return (next(self._draws) + 0.5) / DRAWS
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.3},
+        {"top_p": 0.9, "temperature": 2.0},  # A nucleus of over 512 tokens.
+        {"min_p": 0.2},
+        {"top_k": 40, "top_p": 0.7, "min_p": 0.1, "temperature": 1.3, "repetition_penalty": 1.5},
+    ],
+    ids=str,
+)
+def test_the_distribution_is_that_of_transformers(settings):
+    logits, prompt = (
+        2 * torch.randn(1, 1500, generator=torch.Generator().manual_seed(0)),
+        list(range(700)),
+    )
+    expected = logits.clone()
+    for name, processor in {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }.items():
+        if name in settings:
+            expected = processor(settings[name])(torch.tensor([prompt]), expected)
+
+    request = Request(prompt, Sampling(**settings))
+    request.random = Sweep()
+    ids = torch.tensor([choice.id for choice in sample(logits.repeat(DRAWS, 1), [request] * DRAWS)])
+    assert expected[0, ids].isfinite().all()
+    shares = ids.bincount(minlength=1500) / DRAWS
+    torch.testing.assert_close(shares, expected[0].softmax(0), atol=1.1 / DRAWS, rtol=0)
+
+
+def test_penalties_count_the_response_and_bias_is_added():
+    settings = {"presence_penalty": 1, "frequency_penalty": 0.5, "logit_bias": {3: 2.0}}
+    request = Request([0], Sampling(temperature=0, top_logprobs=4, **settings))
+    request.tokens += [1, 2, 2]
+    request.chosen = [Choice(id, 0) for id in request.response]
+    (choice,) = sample(torch.zeros(1, 4), [request])
+    assert choice.id == 3
+    assert [choice.top[id] - choice.top[0] for id in range(4)] == pytest.approx([0, -1.5, -2, 2])
+
+
+def test_no_part_of_a_stop_string_is_streamed_and_a_false_start_is_released(tokenizer):
+    dice = random.Random(0)
+    for _ in range(300):
+        text, stops = "".join(dice.choices("ab 日", k=14)), ["".join(dice.choices("ab 日", k=3))]
+        transcript, pieces = Transcript(tokenizer, Request([9], Sampling()), stops), []
+        for id in tokenizer.encode(text):
+            pieces += [] if transcript.stopped else [transcript.push(id)]
+        assert "".join(pieces) + transcript.flush() == text.split(stops[0])[0]

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from llm.errors import UserError
+from llm.hardware import Hardware
+from llm.model.config import preset
+from llm.train.plan import Workload, make_plan
+from llm.train.settings import Training, parse_count
+
+
+def plan(name, gpus, gigabytes=80, compiler=True, tokens=1e10, **settings):
+    hardware = Hardware(gpus, True, 1, gigabytes * 10**9, torch.bfloat16, compiler)
+    work = Workload(2048, 2048, tokens, ragged=False)
+    return make_plan(Training(out="", **settings), preset(name, 32_768), work, hardware)
+
+
+def test_the_layout_shards_only_as_far_as_the_memory_needs():
+    def layout(*arguments):
+        made = plan(*arguments)
+        return made.sharding.zero, made.sharding.offload
+
+    assert layout("124m", 1) == (0, False)
+    assert layout("1b", 8) == (1, False)
+    assert layout("7b", 8, 48) == (2, False)
+    assert layout("7b", 8, 24) == (3, False)
+    assert layout("7b", 1) == (2, True)
+
+
+def test_a_run_that_cannot_fit_says_what_to_change():
+    with pytest.raises(UserError, match=r"needs \d+\.\d GB .* can use 13\.6 GB\. Use more GPUs"):
+        plan("7b", 1, gigabytes=16)
+
+
+def test_only_a_long_run_with_a_compiler_is_compiled():
+    assert plan("124m", 1).compile
+    assert not plan("124m", 1, tokens=1e6).compile
+    assert "no C++ compiler" in str(plan("124m", 1, compiler=False))
+
+
+def test_the_schedules():
+    def scales(**settings):
+        return [Training(out="", steps=10, warmup=1, **settings).lr_scale(s) for s in range(1, 11)]
+
+    assert scales(schedule="wsd", decay=0.4) == pytest.approx([0.5, *[1] * 5, 0.8, 0.6, 0.4, 0.2])
+    cosine = scales(schedule="cosine")
+    assert cosine[:2] == [0.5, 1]
+    assert cosine[1:] == sorted(cosine[1:], reverse=True)
+    assert 0 < cosine[-1] < 0.05
+
+
+def test_the_length_of_a_run():
+    assert [parse_count(text) for text in ("10B", "1.5m", "2e3", "7")] == [10**10, 1.5e6, 2000, 7]
+    assert Training(out="", batch_size=4, tokens="1K").sized(99, 10).steps == 25
+    assert Training(out="", batch_size=4, epochs=2).sized(99, 10).steps == 50
