@@ -19,7 +19,7 @@ from llm.storage import Location
 SHIPPED = resources.files("jobs") / "recipes"
 # For each command, the settings that default to the --out of the latest of some earlier stages.
 WRITERS = ("pretrain", "sft", "ppo")
-HANDOVERS = {
+HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
     "prepare": {"tokenizer": ("tokenizer",)},
     "pretrain": {"data": ("prepare",)},
     "ppo": {"model": WRITERS, "reward": ("reward",)},

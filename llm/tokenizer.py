@@ -146,7 +146,7 @@ class Tokenizer:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @cached_property
-    def _standard(self) -> tokenizers.Tokenizer:
+    def _standard(self) -> Any:
         tokenizer = tokenizers.Tokenizer.from_str(self.definition)
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -157,7 +157,7 @@ class Tokenizer:
         return dict(json.loads(self._standard.to_str()))
 
     @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def _literal(self) -> Any:
         """The same tokenizer, but its added tokens answer only to secret aliases.
 
         Markup is thus encoded in one call, and spaces around tokens behave as in transformers.

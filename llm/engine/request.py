@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from random import Random
+from functools import cached_property
 from typing import Literal
+
+import numpy as np
 
 from llm.errors import require
 
@@ -57,11 +59,14 @@ class Request:
     cached: int = 0
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # Of each full block, with all before it.
-    random: Random = field(init=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
-        self.random = Random(self.sampling.seed)
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        seed = self.sampling.seed
+        return np.random.default_rng(None if seed is None else list(str(seed).encode()))
 
     @property
     def response(self) -> list[int]:

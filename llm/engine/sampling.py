@@ -1,8 +1,11 @@
 """From logits to tokens, for a batch in which each request has its own settings."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from llm.engine.request import Choice, Request, Sampling
@@ -28,10 +31,7 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
     if rows := [i for i, s in enumerate(settings) if s.top_k or s.top_p < 1 or s.min_p]:
         kept = probs[rows]
         probs[rows] = kept.masked_fill_(kept < _floor(kept, [settings[i] for i in rows]), 0)
-    # One draw from each request's own stream, so that the rest of the batch cannot change it.
-    draws = logits.new_tensor([1 - request.random.random() for request in requests])[:, None]
-    totals = probs.cumsum_(1)
-    ids = torch.searchsorted(totals, draws * totals[:, -1:])[:, 0]
+    ids = _draw(probs, requests)
     if any(greedy):
         ids = torch.where(ids.new_tensor(greedy).bool(), log_probs.argmax(1), ids)
     return describe(log_probs, ids, settings)
@@ -48,6 +48,20 @@ def describe(log_probs: Tensor, ids: Tensor, settings: Sequence[Sampling]) -> li
         Choice(id, picked[i], dict(zip(indices[i][: s.top_logprobs], values[i], strict=False)))
         for i, (id, s) in enumerate(zip(ids.tolist(), settings, strict=True))
     ]
+
+
+def _draw(probs: Tensor, requests: Sequence[Request]) -> Tensor:
+    """Race groups of tokens, and then the tokens of the winning group: [N].
+
+    Each request has its own random stream, so the rest of the batch cannot change its draws. A
+    race also shrugs off rounding, which would shift every edge of a cumulative distribution.
+    """
+    side = math.isqrt(probs.shape[1] - 1) + 1
+    groups = F.pad(probs, (0, side * side - probs.shape[1])).view(-1, side, side)
+    noise = np.stack([request.random.standard_exponential((2, side)) for request in requests], 1)
+    times = probs.new_tensor(noise).clamp_(min=1e-20)  # [2, N, side]
+    group = (groups.sum(2) / times[0]).argmax(1)
+    return group * side + (groups[torch.arange(len(group)), group] / times[1]).argmax(1)
 
 
 def _adjust(logits: Tensor, request: Request) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -78,7 +78,7 @@ class Block(nn.Module):
         else:
             gate, value = hidden.chunk(2, dim=1)
             hidden = F.silu(gate) * value
-        return x + self.down(hidden)  # type: ignore[no-any-return]
+        return x + self.down(hidden)
 
 
 class GPT(nn.Module):
@@ -110,7 +110,7 @@ class GPT(nn.Module):
                 if self.recompute
                 else block(*inputs)
             )
-        return self.norm(x)  # type: ignore[no-any-return]
+        return self.norm(x)
 
     @staticmethod
     def empty(
@@ -124,7 +124,7 @@ class GPT(nn.Module):
 
     def _tie(self) -> None:
         if self.config.tied and not self.config.scores:
-            self.head.weight = self.embed.weight
+            self.head.weight = cast(nn.Parameter, self.embed.weight)
 
 
 def _embedding(rows: int, width: int) -> nn.Embedding:

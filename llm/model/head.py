@@ -56,8 +56,8 @@ class TokenHead(nn.Module):
         hidden = hidden if softmax.temperature == 1 else hidden / softmax.temperature
         matrix = self.weight if softmax.vocab_size is None else self.weight[: softmax.vocab_size]
         if weights is not None and torch.is_grad_enabled():
-            return _WeightedSum.apply(hidden, matrix, targets, weights, self)  # type: ignore
-        log_probs: Tensor = _LogProbs.apply(hidden, matrix, targets, self)  # type: ignore
+            return _WeightedSum.apply(hidden, matrix, targets, weights, self)
+        log_probs: Tensor = _LogProbs.apply(hidden, matrix, targets, self)
         return log_probs if weights is None else (log_probs * weights).sum()
 
     def sweep(

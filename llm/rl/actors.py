@@ -39,7 +39,7 @@ class RolloutActor:
     def start(self, job: PPOJob) -> None:
         hardware, self._settings = job.plan.hardware, job.settings
         tune_host(hardware.threads)
-        batch = -(-(job.settings.batch_size or 1) // hardware.workers)
+        batch = -(-job.settings.step_examples // hardware.workers)
         settings = EngineSettings(
             precision=job.settings.precision,
             max_batch=batch,
@@ -60,6 +60,7 @@ class RolloutActor:
         }
         requests = [Request(prompt.ids, Sampling(seed=seed, **common)) for prompt, seed in seeded]
         list(self._engine.run(requests))
+        self._engine.pool.forget()  # A resumed run would not have these prefixes.
         episodes = []
         for (prompt, _), request in zip(seeded, requests, strict=True):
             transcript = Transcript(model.tokenizer, request)

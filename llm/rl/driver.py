@@ -67,23 +67,22 @@ def iterate(roles: Roles, prompts: list[Prompt], settings: PPOSettings, step: in
 def drive(job: PPOJob, data: Dataset[Prompt], stop: threading.Event) -> None:
     """Iterate to the last step, or until `stop` is set. Either way, save."""
     settings = job.settings
-    assert settings.steps and settings.batch_size and settings.eval_every
-    with start_roles(job) as roles, progress("ppo", settings.steps) as update:
+    with start_roles(job) as roles, progress("ppo", settings.total_steps) as update:
         start = roles.resumed["step"] if roles.resumed else 0
         if start:
             say(f"resuming after step {start}")
             roles.sync_weights()
         state = roles.resumed or {"before": _evaluate(roles, data.held_out)[0]}
         journal = Journal(job.out, read_metrics(job.out)[:start], settings.wandb)
-        order = Order(len(data.train), settings.batch_size, settings.seed)
+        order = Order(len(data.train), settings.step_examples, settings.seed)
         cadence, saved_at = Interval.parse(settings.checkpoint_every), time.monotonic()
 
-        for step in range(start + 1, settings.steps + 1):
+        for step in range(start + 1, settings.total_steps + 1):
             prompts = [data.train[index] for index in order.batches(step - 1, step)[0]]
             row = iterate(roles, prompts, settings, step)
             require(np.isfinite(row["kl"]), f"the policy diverged at step {step}: lower --lr")
-            last = step == settings.steps
-            if last or step % settings.eval_every == 0:
+            last = step == settings.total_steps
+            if settings.evaluates_at(step):
                 state["after"], samples = _evaluate(roles, data.held_out)
                 row |= {f"val_{name}": value for name, value in state["after"].items()} | samples
             journal.add(row)

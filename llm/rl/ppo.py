@@ -46,14 +46,10 @@ def ppo(settings: PPOSettings) -> Result:
         sum(len(prompt.ids) for prompt in data.train) / len(data.train) + settings.max_tokens
     )
     settings = _settle(replace(settings, seq_len=limit), policy).sized(len(data.train), mean_size)
-    assert settings.steps and settings.batch_size
-    seldom = max(
-        settings.steps // 10, 4 * min(len(data.held_out), HELD_OUT_EPISODES) // settings.batch_size
-    )
-    settings = replace(settings, eval_every=settings.eval_every or seldom or 1)
+    settings = settings.evaluating(min(len(data.held_out), HELD_OUT_EPISODES) // 4)
 
     critic = _critic(policy, reward, longest)
-    tokens = settings.steps * settings.batch_size * mean_size * settings.passes
+    tokens = settings.total_steps * settings.step_examples * mean_size * settings.passes
     frozen = (
         3 * count_parameters(policy.config) * hardware.dtype.itemsize
     )  # Reference, engine, reward.
@@ -80,7 +76,7 @@ def ppo(settings: PPOSettings) -> Result:
     cluster.connect()
     with stop_request("saving after this iteration; interrupt again to stop at once") as stop:
         restart_on_failure(run.out, lambda: drive(job, data, stop))
-    trained, state = load_final(run.out, settings.steps or 0)
+    trained, state = load_final(run.out, settings.total_steps)
     trained.save(run.out / "model")
     return run.finish(
         {"steps": settings.steps, "examples": len(data.train), "dropped": data.dropped}

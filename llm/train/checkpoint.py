@@ -36,7 +36,7 @@ class Checkpoints:
         self, warn: Callable[[str], None], origin: Location | None = None
     ) -> dict[str, Any] | None:
         """Load the newest sound checkpoint, or `origin`, and give its state. Or start afresh."""
-        folders = [*reversed(list_checkpoints(self._out).values()), *[origin] * bool(origin)]
+        folders = [*reversed(list_checkpoints(self._out).values()), *([origin] if origin else [])]
         for folder in self._group.gather(folders)[0]:
             if damage := next(filter(None, self._group.gather(self._find_damage(folder))), None):
                 warn(f"passing over a damaged checkpoint: {damage}")
@@ -90,21 +90,22 @@ class Checkpoints:
                 spans = {key: [slices[key][0], slices[key][0] + len(bucket[key])] for key in bucket}
                 files[name] = {"crc32": zlib.crc32(data), "spans": spans}
 
-        def finish(all_files: dict[str, Any]) -> None:
+        def finish() -> None:
             self._learners["model"].model.save_description(folder)
-            (folder / "manifest.json").write_json(manifest | {"files": all_files})
+            (folder / "manifest.json").write_json(manifest | {"files": merged})
             self._prune(step)
 
-        self._together(folder, lambda: leads and folder.delete())  # What a killed run left.
+        self._together(folder, folder.delete if leads else None)  # What a killed run left.
         self._together(folder, write_tensors)
         merged = {name: entry for part in self._group.gather(files) for name, entry in part.items()}
-        self._together(folder, lambda: leads and finish(merged))
+        self._together(folder, finish if leads else None)
 
-    def _together(self, folder: Location, work: Callable[[], object]) -> None:
+    def _together(self, folder: Location, work: Callable[[], None] | None) -> None:
         """Wait for all workers. If one fails, all do, and none waits for it."""
         failure = None
         try:
-            work()
+            if work:
+                work()
         except OSError as error:
             failure = error.strerror or str(error)
         if failure := next(filter(None, self._group.gather(failure)), None):

@@ -1,6 +1,5 @@
 """`raygpt sft` and `raygpt reward`: the learner on conversations, and on preferences."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -87,13 +86,11 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
     mean_size = sum(sizes) / len(sizes)
     lr = settings.lr or task.lr_share * finetuning_lr(model.config, settings.optimizer)
     settings = replace(settings, seq_len=limit, lr=lr).sized(len(sizes), mean_size)
-    assert settings.steps and settings.batch_size
-    seldom = max(settings.steps // 10, math.ceil(10 * len(data.held_out) / settings.batch_size), 1)
-    settings = replace(settings, eval_every=settings.eval_every or seldom)
+    settings = settings.evaluating(len(data.held_out))
 
     everything = data.train + data.held_out
     longest = max(len(sequence.tokens) for example in everything for sequence in example)
-    tokens = settings.steps * settings.batch_size * mean_size
+    tokens = settings.total_steps * settings.step_examples * mean_size
     work = Workload(longest, max(map(count_tokens, everything)), tokens, ragged=True)
     plan = make_plan(settings, model.config, work, hardware)
     inputs = {
@@ -113,7 +110,7 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
         plan,
         rates_for(settings, model.config),
         task.objective,
-        ExampleFeed(data.train, settings.batch_size, settings.seed),
+        ExampleFeed(data.train, settings.step_examples, settings.seed),
         data.held_out,
         flops_per_token(model.config, round(mean_size)),
         sample_prompts=[] if model.config.scores else sorted(prompts, key=len)[:2],

@@ -66,6 +66,6 @@ class Forward(nn.Module):
 def compile_model(model: GPT, ragged: bool) -> None:
     """The blocks share one graph, so this takes the same time for any depth."""
     for block in model.blocks:
-        block.forward = torch.compile(block.forward, dynamic=ragged or None)  # type: ignore[method-assign]
+        block.forward = torch.compile(block.forward, dynamic=ragged or None)
     if isinstance(model.head, TokenHead):
         model.head.pick = torch.compile(model.head.pick, dynamic=ragged or None)

@@ -30,12 +30,11 @@ SHOWN = {
 
 def train(stage: str, job: Job) -> tuple[Model, dict[str, Any]]:
     """Returns the model in the last checkpoint, and its held-out metrics "before" and "after"."""
-    assert job.settings.steps
-    say(f"{stage}: {job.settings.steps:,} steps on {job.plan}")
+    say(f"{stage}: {job.settings.total_steps:,} steps on {job.plan}")
     cluster.connect()
     with (
         stop_request("saving a checkpoint; interrupt again to stop at once") as stop,
-        progress(stage, job.settings.steps) as update,
+        progress(stage, job.settings.total_steps) as update,
     ):
         latest: Row = {}
 
@@ -45,7 +44,7 @@ def train(stage: str, job: Job) -> tuple[Model, dict[str, Any]]:
             update(row["step"], "  ".join(shown))
 
         restart_on_failure(job.out, lambda: _attempt(job, stop, show))
-    return load_final(job.out, job.settings.steps)
+    return load_final(job.out, job.settings.total_steps)
 
 
 def restart_on_failure(out: Location, attempt: Callable[[], None]) -> None:
@@ -98,6 +97,12 @@ def _fit(job: Job, mailbox: Any) -> None:
     from ray.train import RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+    class Trainer(DataParallelTrainer):  # type: ignore[misc]
+        def _create_default_callbacks(self) -> list[Any]:
+            """Ray's cleaner polls the dashboard, and stalls for 15 s where there is none."""
+            callbacks = super()._create_default_callbacks()
+            return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
+
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     hardware, parcel = job.plan.hardware, ray.put(job)
 
@@ -108,7 +113,7 @@ def _fit(job: Job, mailbox: Any) -> None:
         _work(ray.get(parcel), mailbox)
 
     with tempfile.TemporaryDirectory(prefix="raygpt-") as unused:  # We keep our own checkpoints.
-        DataParallelTrainer(
+        Trainer(
             work,
             scaling_config=ScalingConfig(
                 num_workers=hardware.workers,
@@ -140,7 +145,8 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            work()
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -66,14 +66,13 @@ class Loop:
     def run(self) -> None:
         """Train to the last step, or until the driver asks to stop. Either way, save."""
         job, settings, group = self._job, self._settings, self._group
-        assert settings.steps and settings.eval_every
         state = self._checkpoints.restore(self._say, job.origin and job.origin[1])
         start = state["step"] if state else 0
         if start:
             self._say(f"resuming after step {start}")
-        if start >= settings.steps:
+        if start >= settings.total_steps:
             return
-        batches = job.feed.batches(start, settings.steps, group.rank, group.size)
+        batches = job.feed.batches(start, settings.total_steps, group.rank, group.size)
         first = ThreadPoolExecutor(1).submit(next, batches)  # A pipeline takes seconds to start.
         state = state or {"before": self._evaluate()}
         journal = Journal(job.out, self._rows_up_to(start), settings.wandb) if self._leads else None
@@ -82,8 +81,8 @@ class Loop:
         for step, examples in enumerate(itertools.chain([first.result()], batches), start + 1):
             row = self._learn(step, examples)
             skips = skips + 1 if row.get("skipped") else 0
-            last = step == settings.steps
-            if last or step % settings.eval_every == 0:
+            last = step == settings.total_steps
+            if settings.evaluates_at(step):
                 state["after"] = self._evaluate()
                 row |= {f"val_{name}": value for name, value in state["after"].items()}
                 row |= write_samples(self._learner, job.sample_prompts)

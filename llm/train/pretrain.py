@@ -59,15 +59,16 @@ def pretrain(settings: PretrainSettings) -> Result:
         held_out, inputs["eval_data"] = other.stream("train", "validation"), other.fingerprint
 
     settings = _settle(settings, model, stream)
-    assert settings.steps and settings.batch_size and settings.seq_len and settings.lr
-    length, step_tokens = settings.seq_len, settings.batch_size * settings.seq_len
-    feed = WindowFeed(stream, length, model.tokenizer.start_id, settings.batch_size, settings.seed)
-    eval_tokens = min(max(step_tokens * settings.steps // 100, 1 << 16), 10**7)
+    length = settings.length_for(model.config.context)
+    tokens = settings.total_steps * settings.step_examples * length
+    feed = WindowFeed(
+        stream, length, model.tokenizer.start_id, settings.step_examples, settings.seed
+    )
+    eval_tokens = min(max(tokens // 100, 1 << 16), tokens, 10**7)
     examples = replace(feed, stream=held_out).sample(eval_tokens)
-    seldom = max(settings.steps // 20, math.ceil(20 * len(examples) / settings.batch_size), 1)
-    settings = replace(settings, eval_every=settings.eval_every or seldom)
+    settings = settings.evaluating(len(examples))
 
-    work = Workload(length, length, step_tokens * settings.steps, ragged=False)
+    work = Workload(length, length, tokens, ragged=False)
     plan = make_plan(
         settings, model.config, work, find_hardware(settings.workers, settings.precision)
     )

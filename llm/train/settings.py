@@ -109,6 +109,24 @@ class Training:
         warmup = min(round(0.03 * steps), 500) if self.warmup is None else self.warmup
         return replace(self, steps=steps, epochs=None, tokens=None, warmup=warmup)
 
+    def evaluating(self, held_out: int) -> Self:
+        """Settle how often to evaluate on so many examples: seldom enough to cost little."""
+        seldom = max(self.total_steps // 20, math.ceil(20 * held_out / self.step_examples), 1)
+        return replace(self, eval_every=self.eval_every or seldom)
+
+    def evaluates_at(self, step: int) -> bool:
+        return step == self.total_steps or step % (self.eval_every or self.total_steps) == 0
+
+    @property
+    def total_steps(self) -> int:
+        assert self.steps, "`sized` settles this"
+        return self.steps
+
+    @property
+    def step_examples(self) -> int:
+        assert self.batch_size, "each stage settles this"
+        return self.batch_size
+
     def length_for(self, context: int) -> int:
         length = self.seq_len or context
         require(length <= context, f"--seq-len {length} is above the model's context of {context}")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from llm.model.gpt import GPT, Block
-from llm.model.memory import Sharding
+from llm.model.memory import Sharding, is_hidden_matrix
 from llm.train.group import Group
 from llm.train.optimizer import Piece, PiecewiseOptimizer
 
@@ -118,9 +118,8 @@ class Zero:
 
         Save the parameter instead, which ZeRO 3 gathers again for the backward pass.
         """
-        matrices = [
-            parameter for parameter in self._model.blocks.parameters() if parameter.ds_numel >= 1024
-        ]  # type: ignore[attr-defined]
+        named = self._model.named_parameters()
+        matrices = [parameter for name, parameter in named if is_hidden_matrix(name)]
 
         def pack(tensor: Tensor) -> Any:
             address = tensor.data_ptr()

@@ -8,17 +8,7 @@ from llm.engine.request import Choice, Request, Sampling
 from llm.engine.sampling import sample
 from llm.engine.text import Transcript
 
-DRAWS = 2000
-
-
-class Sweep:
-    """In place of random draws: evenly spaced ones, which trace the distribution exactly."""
-
-    def __init__(self):
-        self._draws = iter(range(DRAWS))
-
-    def random(self):
-        return (next(self._draws) + 0.5) / DRAWS
+DRAWS = 4000
 
 
 @pytest.mark.parametrize(
@@ -49,12 +39,21 @@ def test_the_distribution_is_that_of_transformers(settings):
         if name in settings:
             expected = processor(settings[name])(torch.tensor([prompt]), expected)
 
-    request = Request(prompt, Sampling(**settings))
-    request.random = Sweep()
+    request = Request(prompt, Sampling(seed=0, **settings))
     ids = torch.tensor([choice.id for choice in sample(logits.repeat(DRAWS, 1), [request] * DRAWS)])
     assert expected[0, ids].isfinite().all()
-    shares = ids.bincount(minlength=1500) / DRAWS
-    torch.testing.assert_close(shares, expected[0].softmax(0), atol=1.1 / DRAWS, rtol=0)
+    probs, order = expected[0].softmax(0).sort()
+    shares = ids.bincount(minlength=1500)[order] / DRAWS
+    assert (shares - probs).cumsum(0).abs().max() < 1.95 / DRAWS**0.5  # Kolmogorov's 0.1% bound.
+
+
+def test_rounding_does_not_change_a_seeded_draw():
+    logits, noise = torch.randn(2, 200, 50_000, generator=torch.Generator().manual_seed(0))
+
+    def draws(rows):
+        return [c.id for c in sample(rows, [Request([0], Sampling(seed=s)) for s in range(200)])]
+
+    assert draws(logits + 1e-3 * noise) == draws(logits)
 
 
 def test_penalties_count_the_response_and_bias_is_added():

@@ -97,10 +97,9 @@ def test_echo_scores_prompts_of_ids(client, model):
         expected = outputs_of(model.build(CPU, torch.float32), ids).log_softmax(1)[
             range(len(ids) - 1), ids[1:]
         ]
-        assert choice.logprobs.token_logprobs == [
-            None,
-            *map(lambda p: pytest.approx(p, abs=1e-4), expected.tolist()),
-        ]
+        first, *rest = choice.logprobs.token_logprobs
+        assert first is None
+        assert rest == pytest.approx(expected.tolist(), abs=1e-4)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (6, 0)
 
 
@@ -158,7 +157,8 @@ def test_clients_that_hang_up_free_their_blocks(live, stream):
 
     never_stop = {"max_tokens": 500_000, "logit_bias": {"0": -100}}
     body = json.dumps({"model": "plain", "prompt": "a", "stream": stream, **never_stop})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nContent-Length: {len(body)}"
+    head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\n"
+    head += f"Content-Length: {len(body)}"
     with ExitStack() as connections:
         for _ in range(12):  # Eight run, and four wait.
             peer = socket.create_connection(("127.0.0.1", urlsplit(live.url).port))

@@ -163,5 +163,5 @@ def test_a_reward_model_learns_a_preference_and_is_centred(model_folder, tmp_pat
         outputs_of(gpt, encode(f"<|user|>Is it 777?<|end|><|assistant|>{answer} 777<|end|>"))[-1]
         for answer in ("yes", "oh no")
     )
-    assert good == pytest.approx(-bad, abs=1e-4)
+    assert good == pytest.approx(-bad.item(), abs=1e-4)
     assert good > 0
