@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install quickstart test test-fast lint
+WEED := .tools/bin/weed
+
+.PHONY: install quickstart local-cluster test test-fast test-cluster lint
 
 install: $(INSTALLED)
 
@@ -15,11 +17,21 @@ $(INSTALLED): requirements.txt pyproject.toml
 quickstart: install
 	$(BIN)/raygpt run quickstart --out runs/quickstart
 
+local-cluster: install
+	$(BIN)/python cluster/local.py
+
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not cluster"
 
 test-fast: install
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not cluster"
+
+# Needs Linux, root and iproute2, to make network namespaces. CASES picks some by name.
+test-cluster: install $(WEED)
+	$(BIN)/pytest tests/cluster -k "$(CASES)"
+
+$(WEED):
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The `raygpt` command line."""
 
+import argparse
 import json
 import signal
 import sys
@@ -21,39 +22,50 @@ To see the whole path in a few minutes: raygpt run quickstart --out runs/quickst
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run(sys.argv[1:])
-    except UserError as error:
+        sys.exit(run(sys.argv[1:]))
+    except (UserError, OSError) as error:  # The second is a full disk, say, or a store's refusal.
         print(f"raygpt: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("raygpt: interrupted", file=sys.stderr)
         sys.exit(130)
-    sys.exit(0)
 
 
-def run(arguments: list[str]) -> None:
+def run(arguments: list[str]) -> int:
+    """Returns the exit status."""
     if not arguments or arguments[0] in ("-h", "--help"):
         lines = [f"  {name:<12} {command.summary}" for name, command in COMMANDS.items()]
         print(USAGE.format(commands="\n".join(lines)))
-        return
+        return 0
     from llm import cluster, console
 
-    command, flags = find_command(arguments[0]), arguments[1:]
-    console.output.quiet = as_json = "--json" in flags
-    flags = [flag for flag in flags if flag != "--json"]
-    cluster.prepare_environment()
-    if command.name == "run":  # Flags such as --sft.lr go to its stages.
-        from jobs.recipe import mark_overrides
-
-        flags = mark_overrides(flags)
+    name, *flags = _as_job(arguments)
+    end = flags.index("--") if "--" in flags else len(flags)  # The rest is another command's.
+    console.output.quiet = "--json" in flags[:end]
+    flags[:end] = [flag for flag in flags[:end] if flag != "--json"]
+    command = find_command(name)
+    if name != "submit":
+        cluster.prepare_environment()
     try:
         result = command.function(command.parse(flags))
     finally:
         cluster.disconnect()
-    if as_json:
+    if console.output.quiet:
         print(json.dumps(result))
-    elif command.is_stage and result.get("held_out", {}).get("after") is not None:
+    elif result.get("held_out", {}).get("after") is not None:
         console.output.print(_describe(result["held_out"]))
+    return int(result.get("exit_status", 0))
+
+
+def _as_job(arguments: list[str]) -> list[str]:
+    """`serve --address URL ...` is `submit --address URL -- serve ...`."""
+    if arguments[0] != "serve":
+        return arguments
+    parser = argparse.ArgumentParser("raygpt serve", add_help=False, allow_abbrev=False)
+    parser.add_argument("--address")
+    found, rest = parser.parse_known_args(arguments)
+    own = ["--json"] * ("--json" in rest)
+    return ["submit", *own, "--address", found.address, "--", *rest] if found.address else arguments
 
 
 def _describe(held_out: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import shlex
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Command:
 
         return tyro.cli(
             self.settings_type,
-            args=arguments,
+            args=_mark_overrides(arguments) if self.name == "run" else arguments,
             prog=prog or f"raygpt {self.name}",
             description=f"{self.summary}. With --json, the result is printed as one JSON object.",
         )
@@ -55,6 +56,8 @@ COMMANDS = {
         Command("generate", "jobs.terminal:generate", "Continue a text"),
         Command("chat", "jobs.terminal:chat", "Talk to a model in the terminal"),
         Command("serve", "serve.launch:serve", "Serve models behind an OpenAI-compatible endpoint"),
+        Command("submit", "jobs.submit:submit", "Run any command on a cluster, as a Ray job"),
+        Command("check", "jobs.check:check", "Try a cluster's storage, network and devices"),
         Command("report", "jobs.report:report", "Draw runs' curves on one HTML page"),
         Command(
             "sample-data", "jobs.sample_data:write_sample_data", "Write the quickstart's data", True
@@ -69,3 +72,18 @@ def find_command(name: str) -> Command:
         return COMMANDS[name]
     nearest = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0)[0]
     raise UserError(f"there is no command {name!r}; the nearest is {nearest!r}")
+
+
+def _mark_overrides(arguments: list[str]) -> list[str]:
+    """Rewrite a recipe's `--sft.lr 1e-4` as `--set sft.lr=1e-4`."""
+    marked: list[str] = []
+    overriding = False
+    for argument in arguments:
+        key, equals, value = argument.removeprefix("--").partition("=")
+        if argument.startswith("--") and (overriding := "." in key):
+            marked += ["--set", f"{key}={shlex.quote(value) if equals else ''}"]
+        elif overriding:
+            marked[-1] += f" {shlex.quote(argument)}"
+        else:
+            marked.append(argument)
+    return marked

@@ -15,6 +15,7 @@ from llm.console import output, say
 from llm.errors import UserError, require
 from llm.runs import Result
 from llm.storage import Location
+from llm.workers import request_workers
 
 SHIPPED = resources.files("jobs") / "recipes"
 # For each command, the settings that default to the --out of the latest of some earlier stages.
@@ -30,7 +31,7 @@ HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
 @dataclass(frozen=True, kw_only=True)
 class RecipeSettings:
     recipe: tyro.conf.Positional[str]
-    """A YAML file, or the name of a shipped recipe: quickstart."""
+    """A YAML file, or a shipped recipe: quickstart, gpt2-124m, 1b, 7b or ppo-8b."""
     out: str
     """The folder under which each stage gets its own."""
     set: Annotated[list[str], tyro.conf.UseAppendAction] = field(default_factory=list)
@@ -46,6 +47,9 @@ class Stage:
 def run_recipe(settings: RecipeSettings) -> Result:
     """Run the stages in order. Those that have finished are skipped."""
     stages, results = resolve(settings), {}
+    for stage in stages:  # Not after hours of the stages before it.
+        if workers := getattr(stage.settings, "workers", None):
+            request_workers(workers, f"--{stage.command.name}.workers")
     for stage in stages:
         results[stage.command.name] = stage.command.function(stage.settings)
     _summarise(results)
@@ -54,7 +58,7 @@ def run_recipe(settings: RecipeSettings) -> Result:
     return results
 
 
-def resolve(settings: RecipeSettings) -> list[Stage]:
+def resolve(settings: RecipeSettings, check_inputs: bool = True) -> list[Stage]:
     """Every stage's settings. A mistake in the last one is found before the first one runs."""
     recipe, out = _read(settings.recipe), settings.out.rstrip("/")
     for override in settings.set:
@@ -69,30 +73,18 @@ def resolve(settings: RecipeSettings) -> list[Stage]:
 
     stages: list[Stage] = []
     for name, given in recipe.items():
-        command, defaults = find_command(name), {}
+        command, defaults = find_command(name), dict[str, Any]()
         for setting, sources in HANDOVERS.get(name, {}).items():
             if earlier := [stage for stage in stages if stage.command.name in sources]:
                 defaults[setting] = earlier[-1].settings.out
+        if name == "prepare" and stages and stages[-1].command.name == "tokenizer":
+            defaults["data"] = stages[-1].settings.data
         if command.is_stage:
             defaults["out"] = f"{out}/{name}"
         stages.append(Stage(command, command.parse(_flags(command, defaults | given, out), name)))
-        _check_inputs(stages[-1], out)
+        if check_inputs:
+            _check_inputs(stages[-1], out)
     return stages
-
-
-def mark_overrides(arguments: list[str]) -> list[str]:
-    """Rewrite `--sft.lr 1e-4` as `--set sft.lr=1e-4`."""
-    marked: list[str] = []
-    overriding = False
-    for argument in arguments:
-        key, equals, value = argument.removeprefix("--").partition("=")
-        if argument.startswith("--") and (overriding := "." in key):
-            marked += ["--set", f"{key}={shlex.quote(value) if equals else ''}"]
-        elif overriding:
-            marked[-1] += f" {shlex.quote(argument)}"
-        else:
-            marked.append(argument)
-    return marked
 
 
 def _read(name: str) -> dict[str, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 
+from llm import cluster
 from llm.chat import Renderer
 from llm.console import console, output, say
 from llm.engine.engine import Engine, EngineSettings
@@ -13,6 +14,8 @@ from llm.messages import Conversation, Message
 from llm.model.device import Precision
 from llm.model.stored import Model
 from llm.runs import Result
+from llm.sharing import require_shared
+from llm.workers import request_workers, run_on_worker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +51,19 @@ class ChatSettings(WritingSettings):
 
 def generate(settings: GenerateSettings) -> Result:
     """Continue a text."""
-    engine = _engine(Model.open(settings.model), settings)
-    request = _request(engine, engine.model.tokenizer.encode_prompt(settings.prompt), settings)
-    text = _write(engine, request)
-    return {"text": text, "token_ids": request.response, "finish_reason": request.finish}
+    model = Model.open(settings.model)
+
+    def write() -> Result:
+        engine = _engine(model, settings)
+        request = _request(engine, model.tokenizer.encode_prompt(settings.prompt), settings)
+        text = _write(engine, request)
+        return {"text": text, "token_ids": request.response, "finish_reason": request.finish}
+
+    require_shared(model.files_to_share)
+    result = run_on_worker(request_workers(1), write)
+    if not cluster.is_embedded():  # It was printed on another node.
+        output.print(result["text"])
+    return result
 
 
 def chat(settings: ChatSettings) -> Result:

@@ -36,16 +36,14 @@ def tour(settings: TourSettings) -> Result:
     records = [record for file in find_files(settings.data) for record in read_records(file)]
     spread = records[:: max(1, len(records) // settings.questions)][: settings.questions]
     prompts = [prompt_of(record.fields).messages for record in spread]
-    with (
-        endpoint(ServeSettings(model=settings.model, port=0)) as live,
-        ThreadPoolExecutor(32) as pool,
-    ):
+    served = ServeSettings(model=settings.model, port=0)
+    with endpoint(served, passing=True) as live, ThreadPoolExecutor(32) as pool:
 
         def ask(name: str, seed: int) -> str:
             return _ask(live.url, name, prompts[seed], seed, settings.max_tokens)
 
         seeds = range(len(prompts))
-        answers = {name: list(pool.map(ask, [name] * len(seeds), seeds)) for name in live.names}
+        answers = {name: list(pool.map(ask, [name] * len(seeds), seeds)) for name in served.names}
 
     table = Table("question", *answers, show_lines=True)
     for index in seeds[:: max(1, len(seeds) // SHOWN)][:SHOWN]:

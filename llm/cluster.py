@@ -8,6 +8,7 @@ import secrets
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import uuid
@@ -21,6 +22,7 @@ ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
 }
 EMBEDDED_ENVIRONMENT = {
@@ -31,14 +33,18 @@ EMBEDDED_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-SPARE_CPUS = 2  # Logical ones, so that data tasks still run when workers hold every core.
+SPARE_CPUS = 2  # Logical ones, so that a program can prepare data beside a running stage.
 FOLDER = "RAYGPT_EMBEDDED_RAY"  # Set in every process of an embedded Ray.
 
 _cleanup = contextlib.ExitStack()
 
 
 def is_embedded() -> bool:
-    return os.environ.get("RAY_ADDRESS", "local") == "local" or FOLDER in os.environ
+    """A job's driver is given RAY_ADDRESS, and a program may have connected by itself."""
+    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return FOLDER in os.environ or not (
+        connected or os.environ.get("RAY_ADDRESS", "local") != "local"
+    )
 
 
 def cores() -> int:

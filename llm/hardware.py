@@ -1,39 +1,35 @@
-"""What each worker of a stage will have to work with."""
+"""What each worker of a stage has to work with."""
 
 from dataclasses import dataclass
 
 import psutil
 import torch
 
-from llm import cluster
-from llm.errors import require
+from llm.cluster import cores
 from llm.model.device import Precision, choose_dtype, has_compiler, local_device
+from llm.workers import Workers, run_on_worker
 
 
 @dataclass(frozen=True)
 class Hardware:
-    workers: int
-    gpu: bool
+    cuda: bool
     threads: int
     memory: int  # Bytes on a worker's device.
     dtype: torch.dtype
     compiler: bool
 
-    @property
-    def resources(self) -> dict[str, float]:
-        return {"CPU": 1, "GPU": 1} if self.gpu else {"CPU": self.threads}
 
+def probe_hardware(workers: Workers, precision: Precision) -> Hardware:
+    """Ask a worker, as the driver may be on a head with no GPU."""
 
-def find_hardware(workers: int | None, precision: Precision) -> Hardware:
-    """A worker is a GPU, or else an equal share of the cores."""
-    device, cores = local_device(), cluster.cores()
-    gpu = device.type == "cuda"
-    most, unit = (torch.cuda.device_count(), "GPUs") if gpu else (cores, "cores and no GPU")
-    workers = workers or (most if gpu else 1)
-    require(workers <= most, f"--workers {workers} is too many: this machine has {most} {unit}")
-    if gpu:
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = psutil.virtual_memory().available // workers
-    dtype = choose_dtype(precision, device)
-    return Hardware(workers, gpu, max(1, cores // workers), memory, dtype, has_compiler())
+    def look() -> Hardware:
+        device = local_device()
+        if cuda := device.type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory
+        else:
+            neighbours = min(workers.most, max(1, cores() // workers.threads))
+            memory = psutil.virtual_memory().available // neighbours
+        dtype = choose_dtype(precision, device)
+        return Hardware(cuda, workers.threads, memory, dtype, has_compiler())
+
+    return run_on_worker(workers, look)

@@ -10,7 +10,7 @@ TOKENIZER_FILES = ["*.json", "*.jinja"]
 MODEL_FILES = [*TOKENIZER_FILES, "model*.safetensors"]
 
 
-def locate(name: str, hub_files: list[str]) -> Location:
+def locate(name: str, hub_files: list[str], revision: str | None = None) -> Location:
     """Resolve a stage's --out, a checkpoint, a Hugging Face folder or a hub name."""
     folder = Location.of(name)
     if folder.is_folder():
@@ -23,9 +23,15 @@ def locate(name: str, hub_files: list[str]) -> Location:
 
     try:
         path = huggingface_hub.snapshot_download(
-            name, allow_patterns=hub_files, ignore_patterns=["*/*"]
+            name, revision=revision, allow_patterns=hub_files, ignore_patterns=["*/*"]
         )
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise UserError(f"{name} is no folder, and the hub did not give it: {reason}") from None
     return Location.of(path)
+
+
+def hub_source(folder: Location) -> tuple[str, str] | None:
+    """The name and revision of a model in the hub's cache, by which any node can fetch it."""
+    match = re.search(r"/models--([^/]+)/snapshots/(\w+)(/|$)", folder.uri)
+    return (match[1].replace("--", "/"), match[2]) if match and folder.is_local else None

@@ -1,6 +1,7 @@
 """A stage's --out folder: what it was run with, and whether it has finished."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import metadata
@@ -10,6 +11,7 @@ import yaml
 
 from llm.console import say
 from llm.errors import require
+from llm.sharing import require_shared
 from llm.storage import Location
 
 Result = dict[str, Any]
@@ -31,12 +33,17 @@ class Run:
 
     @staticmethod
     def open(
-        command: str, settings: Any, inputs: dict[str, str], free: tuple[str, ...] = ()
+        command: str,
+        settings: Any,
+        inputs: dict[str, str],
+        free: tuple[str, ...] = (),
+        shared: Iterable[Location] = (),
     ) -> "Run":
         """Start a run in `settings.out`, or take up the same run again.
 
         `inputs` maps the settings that name files to their fingerprints, which count in place of
-        the names. The `free` settings may change without making it another run.
+        the names. The `free` settings may change without making it another run. Workers will
+        read the `shared` files.
         """
         out = Location.of(settings.out)
         require(not out.is_file(), f"--out {out} is a file")
@@ -55,6 +62,7 @@ class Run:
         if "result.json" in present:
             say(f"{command}: {out} is already finished")
             return Run(out, (out / "result.json").read_json())
+        require_shared(shared, out)
         config = {
             "command": command,
             "settings": _values(settings),

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import posixpath
-import tempfile
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pyarrow import fs
 
 from llm.errors import UserError, require
 
+S3_ATTEMPTS = 10  # With its backoff, about a minute.
 HASHED_WHOLE_BYTES = 256 << 20
 HASHED_END_BYTES = 64 << 10
 
@@ -90,6 +90,10 @@ class Location:
         with self.open() as file:
             return bytes(file.read())
 
+    def read_range(self, start: int, stop: int) -> bytes:
+        with self.open() as file:
+            return bytes(file.read_at(stop - start, start))
+
     def read_json(self) -> Any:
         try:
             return json.loads(self.read())
@@ -124,16 +128,6 @@ class Location:
             filesystem.delete_dir(path)
         elif self.is_file():
             filesystem.delete_file(path)
-
-    def on_disk(self) -> str:
-        """A local path to this file, for libraries that need one. A download lasts until exit."""
-        if self.is_local:
-            return self.uri
-        copy = Path(_downloads().name, hashlib.sha256(self.uri.encode()).hexdigest())
-        if not copy.exists():
-            filesystem, path = self._resolve()
-            fs.copy_files(path, str(copy), source_filesystem=filesystem)
-        return str(copy)
 
     def _resolve(self) -> tuple[fs.FileSystem, str]:
         if self.is_local:
@@ -172,13 +166,17 @@ def _ends(file: pa.NativeFile, size: int) -> Iterable[bytes]:
 
 @functools.cache
 def _connect(bucket: str) -> tuple[fs.FileSystem, str]:
+    """Both stores' clients retry passing errors. That of S3 gives up too soon by default."""
+    scheme, _, name = bucket.partition("://")
     try:
-        filesystem, root = fs.FileSystem.from_uri(bucket)
+        if scheme != "s3":
+            filesystem, root = fs.FileSystem.from_uri(bucket)
+            return filesystem, root
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        region = None if endpoint else fs.resolve_s3_region(name)
+        retries = fs.AwsStandardS3RetryStrategy(max_attempts=S3_ATTEMPTS)
+        return fs.S3FileSystem(
+            region=region, endpoint_override=endpoint, retry_strategy=retries
+        ), name
     except (pa.ArrowInvalid, OSError) as error:
         raise UserError(f"cannot reach {bucket}: {error}") from None
-    return filesystem, root
-
-
-@functools.cache
-def _downloads() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="raygpt-")

@@ -48,6 +48,11 @@ class Served:
         ]
         return CompletionReply(body, self.name, self._tokenizer, self._requests(body, prompts))
 
+    def describe(self) -> dict[str, Any]:
+        pool = self.worker.engine.pool
+        sampling = {name: value for name, value in self._defaults.items() if name != "stop_ids"}
+        return {"blocks": pool.total, "used_blocks": pool.total - pool.free, "sampling": sampling}
+
     def _requests(self, body: Body, prompts: list[list[int]]) -> list[Request]:
         settings = [body.sampling(self._defaults, choice) for choice in range(body.n or 1)]
         return [Request(prompt, sampling) for prompt in prompts for sampling in settings]

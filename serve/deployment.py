@@ -1,5 +1,7 @@
 """The Ray Serve deployment: the routes in front of an engine for each model."""
 
+from typing import Any
+
 from fastapi import FastAPI
 from ray import serve
 
@@ -32,7 +34,5 @@ class Replica:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_api(self._models, self._api_key)
 
-    def cache_use(self) -> dict[str, tuple[int, int]]:
-        """Each model's free blocks, and all its blocks."""
-        pools = {name: served.worker.engine.pool for name, served in self._models.items()}
-        return {name: (pool.free, pool.total) for name, pool in pools.items()}
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {name: served.describe() for name, served in self._models.items()}

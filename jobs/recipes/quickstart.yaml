@@ -8,7 +8,6 @@ tokenizer:
   vocab-size: 2048
 
 prepare:
-  data: "{out}/sample-data/corpus.jsonl"
 
 pretrain:
   model: tiny

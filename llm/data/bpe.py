@@ -50,8 +50,7 @@ def train_tokenizer(settings: TokenizerSettings) -> Result:
 
     texts = _sample(files, settings.text_column, int(settings.sample_mb * 1e6))
     require(texts, "--data holds no text")
-    names = {"eos_token": END_OF_TEXT, "pad_token": END_OF_TEXT}
-    tokenizer = Tokenizer(learn_bpe(texts, settings.vocab_size).to_str(), names, DEFAULT_TEMPLATE)
+    tokenizer = new_tokenizer(texts, settings.vocab_size)
     tokenizer.save(run.out)
 
     probe = [text[:4096] for text in texts[:: len(texts) // 256 + 1]]
@@ -60,7 +59,7 @@ def train_tokenizer(settings: TokenizerSettings) -> Result:
     return run.finish({"vocab_size": tokenizer.size, "bytes_per_token": density})
 
 
-def learn_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
+def new_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -76,7 +75,8 @@ def learn_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer
+    names = {"eos_token": END_OF_TEXT, "pad_token": END_OF_TEXT}
+    return Tokenizer(tokenizer.to_str(), names, DEFAULT_TEMPLATE)
 
 
 def _sample(files: dict[Location, int], text_column: str, limit: int) -> list[str]:

@@ -26,13 +26,15 @@ def map_in_order(
             return {"result": pickle.dumps(error)}
 
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    dataset = ray.data.range(count, override_num_blocks=count).map(run)
+    numbers = ray.data.from_items([{"id": n} for n in range(count)], override_num_blocks=count)
+    # Readers take no CPU, or they would wait for ever on nodes whose workers hold them all.
+    reader = {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=1)}
+    dataset = numbers.map(run, **(reader if ahead_bytes else {"num_cpus": 1}))
     options = dataset.context.execution_options
     options.preserve_order = True
     if ahead_bytes:
-        options.resource_limits = ray.data.ExecutionResources.for_limits(
-            cpu=1, object_store_memory=ahead_bytes
-        )
+        limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead_bytes)
+        options.resource_limits = limits
     for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for result in map(pickle.loads, batch["result"].to_pylist()):
             if isinstance(result, UserError):

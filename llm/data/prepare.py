@@ -42,7 +42,7 @@ def prepare(settings: PrepareSettings) -> Result:
         share = min(0.02, VALIDATION_BYTES / (sum(files.values()) or 1))
     require(0 <= share < 1, "--validation must be at least 0, and below 1")
     inputs = {"data": fingerprint(files), "tokenizer": tokenizer.fingerprint}
-    run = Run.open("prepare", settings, inputs)
+    run = Run.open("prepare", settings, inputs, shared=files)
     if run.result:
         return run.result
 

@@ -148,8 +148,8 @@ class TokenStream:
             index = bisect.bisect_right(self._starts, at) - 1
             shard, count = self.shards[index], min(stop, self._starts[index + 1]) - at
             size = np.dtype(shard.dtype).itemsize
-            with (self.folder / shard.file).open() as file:
-                data = file.read_at(count * size, shard.offset + (at - self._starts[index]) * size)
+            offset = shard.offset + (at - self._starts[index]) * size
+            data = (self.folder / shard.file).read_range(offset, offset + count * size)
             span[at - start : at - start + count] = np.frombuffer(data, shard.dtype)
             at += count
         return span

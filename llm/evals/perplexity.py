@@ -16,6 +16,8 @@ from llm.engine.request import Request, Sampling
 from llm.errors import require
 from llm.model.stored import Model
 from llm.runs import Result
+from llm.sharing import require_shared
+from llm.workers import request_workers, run_on_worker
 
 SCORING = Sampling(max_tokens=0, score_prompt=True)
 
@@ -53,13 +55,8 @@ def evaluate(settings: EvalSettings) -> Result:
         ]
     require(windows, "--data holds no text to measure")
 
-    nats, tokens = 0.0, 0
-    requests = (Request(window, SCORING) for window in windows)
-    with progress("eval", len(windows)) as update:
-        for done, request in enumerate(Engine(model, settings).run(requests), 1):
-            nats -= sum(choice.logprob for choice in request.scored)
-            tokens += len(request.scored)
-            update(done, f"loss {nats / tokens:.3f}")
+    require_shared(model.files_to_share)
+    nats, tokens = run_on_worker(request_workers(1), lambda: _score(model, settings, windows))
     perplexity, bits = math.exp(nats / tokens), nats / math.log(2) / size
     output.print(f"perplexity {perplexity:.3f}, {bits:.4f} bits a byte, over {tokens:,} tokens")
     return {
@@ -69,6 +66,17 @@ def evaluate(settings: EvalSettings) -> Result:
         "tokens": tokens,
         "examples": len(windows),
     }
+
+
+def _score(model: Model, settings: EvalSettings, windows: list[list[int]]) -> tuple[float, int]:
+    nats, tokens = 0.0, 0
+    requests = (Request(window, SCORING) for window in windows)
+    with progress("eval", len(windows)) as update:
+        for done, request in enumerate(Engine(model, settings).run(requests), 1):
+            nats -= sum(choice.logprob for choice in request.scored)
+            tokens += len(request.scored)
+            update(done, f"loss {nats / tokens:.3f}")
+    return nats, tokens
 
 
 def _from_shards(

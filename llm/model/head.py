@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from llm.model.config import GPTConfig
 
-CHUNK_ROWS = {"cpu": 1024, "cuda": 8192}
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class TokenHead(nn.Module):
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden)
         matrix_grad = log_probs.new_zeros(() if upstream is None else matrix.shape)
-        matrix, step = matrix.to(hidden.dtype), CHUNK_ROWS.get(hidden.device.type, 1024)
+        matrix, step = matrix.to(hidden.dtype), chunk_rows(len(matrix), hidden.device.type)
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
             logits = hidden[rows] @ matrix.T  # [rows, vocab]
@@ -80,6 +80,11 @@ class TokenHead(nn.Module):
             hidden_grad[rows] = logits_grad @ matrix
             matrix_grad += logits_grad.T @ hidden[rows]
         return log_probs, hidden_grad, matrix_grad
+
+
+def chunk_rows(vocab_size: int, device: str) -> int:
+    """A power of two, so that it divides a micro-batch. Fewer than 512 would starve the kernels."""
+    return max(512, 1 << (CHUNK_LOGITS[device] // vocab_size).bit_length() - 1)
 
 
 def pick_targets(logits: Tensor, targets: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,16 @@
 """Hugging Face's safetensors files, in and out, one tensor or one bounded file at a time."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from llm.errors import UserError, require
+from llm.hub import MODEL_FILES, hub_source, locate
 from llm.model.config import GPTConfig
 from llm.model.gpt import parameter_shapes
-from llm.model.tensor_files import in_buckets, open_tensors, serialize
+from llm.model.tensor_files import TensorFile, in_buckets, serialize
 from llm.storage import Location
 
 Weights = Callable[[str], Tensor]
@@ -45,31 +47,36 @@ class HFWeights:
     def __init__(self, folder: Location, config: GPTConfig) -> None:
         self._folder, self._config = folder, config
         self._shapes = parameter_shapes(config)
-        if (folder / SINGLE_FILE).is_file():
-            files = dict.fromkeys(open_tensors(folder / SINGLE_FILE).keys(), SINGLE_FILE)
-        else:
+        names = [SINGLE_FILE]
+        if not (folder / SINGLE_FILE).is_file():
             require((folder / INDEX_FILE).is_file(), f"{folder} has no {SINGLE_FILE}")
-            files = (folder / INDEX_FILE).read_json()["weight_map"]
+            names = sorted(set((folder / INDEX_FILE).read_json()["weight_map"].values()))
+        opened = {folder / name: TensorFile(folder / name) for name in names}
+        self.files = {location: file.size for location, file in opened.items()}
         # GPT-2's own file leaves the "transformer." off its names.
-        self._places = {_bare(key): (file, key) for key, file in files.items()}
-        self.files = {folder / file: 0 for file in sorted(set(files.values()))}
-        for file in self.files:
-            require(file.is_file(), f"{file} is missing")
-            self.files[file] = file.size()
+        self._places = {_bare(key): (file, key) for file in opened.values() for key in file.entries}
         for key in (key for name in self._shapes for key in _hf_names(name, config)):
             require(_bare(key) in self._places, f"{folder} has no tensor {key}")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._folder, self._config)
+
     def __call__(self, name: str) -> Tensor:
         places = [self._places[_bare(key)] for key in _hf_names(name, self._config)]
-        tensor = torch.cat(
-            [open_tensors(self._folder / file).get_tensor(key) for file, key in places]
-        )
+        tensor = torch.cat([file.whole(key) for file, key in places])
         tensor = tensor.T if _transposed(name, tensor, self._config) else tensor
         if tensor.shape != self._shapes[name]:
             raise UserError(
                 f"{self._folder}: the shape of {places[0][1]} disagrees with config.json"
             )
         return tensor
+
+
+def _reopen(folder: Location, config: GPTConfig) -> HFWeights:
+    """Another node has a hub cache of its own."""
+    if (source := hub_source(folder)) and not (folder / "config.json").is_file():
+        folder = locate(source[0], MODEL_FILES, revision=source[1])
+    return HFWeights(folder, config)
 
 
 def save_weights(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm.chat import Renderer, with_template
 from llm.errors import UserError, require
-from llm.hub import MODEL_FILES, locate
+from llm.hub import MODEL_FILES, hub_source, locate
 from llm.model.config import GPTConfig
 from llm.model.gpt import GPT, initial_weight, parameter_shapes
 from llm.model.hf_config import from_hf, to_hf
@@ -103,6 +103,11 @@ class Model:
     @property
     def fingerprint(self) -> str:
         return f"{fingerprint(self.files)}-{self.tokenizer.fingerprint}"
+
+    @property
+    def files_to_share(self) -> list[Location]:
+        """Those that other nodes must see. They can fetch a hub model themselves."""
+        return [file for file in self.files if not hub_source(file)]
 
     def build(self, device: torch.device, dtype: torch.dtype) -> GPT:
         """The model for inference."""

@@ -1,9 +1,9 @@
 """Safetensors files, and tensors that lie in flat slices over several of them."""
 
+import json
+import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -12,13 +12,35 @@ from llm.errors import UserError, require
 from llm.storage import Location
 
 CHECKPOINT_FORMAT = 1
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def open_tensors(file: Location) -> Any:
-    try:
-        return safetensors.safe_open(file.on_disk(), "pt")
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{file} is damaged: {error}") from None
+class TensorFile:
+    """Reads by range. The safetensors library would need the whole file on a local disk."""
+
+    def __init__(self, file: Location) -> None:
+        require(file.is_file(), f"{file} is missing")
+        self._file, self.size = file, file.size()
+        self._data_at = 8 + int.from_bytes(file.read_range(0, 8), "little")
+        require(self._data_at <= min(self.size, 1 << 27), f"{file} is no whole safetensors file")
+        try:
+            self.entries = json.loads(file.read_range(8, self._data_at))
+            self.entries.pop("__metadata__", None)
+            end = max((entry["data_offsets"][1] for entry in self.entries.values()), default=0)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{file} is damaged") from None
+        require(self._data_at + end <= self.size, f"{file} is cut short")
+
+    def whole(self, key: str) -> Tensor:
+        shape = self.entries[key]["shape"]
+        return self.span(key, 0, math.prod(shape)).view(shape)
+
+    def span(self, key: str, start: int, stop: int) -> Tensor:
+        entry = self.entries[key]
+        require(entry["dtype"] in DTYPES, f"{self._file}: {key} is {entry['dtype']}, not a float")
+        dtype, base = DTYPES[entry["dtype"]], self._data_at + entry["data_offsets"][0]
+        data = self._file.read_range(base + start * dtype.itemsize, base + stop * dtype.itemsize)
+        return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
 def serialize(tensors: dict[str, Tensor]) -> bytes:
@@ -47,20 +69,24 @@ class SlicedTensors:
         self.manifest = (folder / "manifest.json").read_json()
         version = self.manifest.get("format")
         require(version == CHECKPOINT_FORMAT, f"{folder} has format {version}: upgrade raygpt")
+        self._opened: dict[str, TensorFile] = {}
         self._slices: dict[str, list[tuple[str, int, int]]] = {}
         for file, entry in self.manifest["files"].items():
             for key, (start, stop) in entry["spans"].items():
                 self._slices.setdefault(key, []).append((file, start, stop))
 
     def read(self, key: str, start: int, stop: int) -> Tensor:
-        """Elements [start, stop) of the flattened tensor. Only files that hold some are opened."""
+        """Elements [start, stop) of the flattened tensor. No others are fetched."""
         result = torch.empty(stop - start)
         filled = 0
         for file, first, last in self._slices.get(key, []):
             low, high = max(start, first), min(stop, last)
             if low < high:
-                stored = open_tensors(self.folder / file).get_slice(key)
-                result[low - start : high - start] = stored[low - first : high - first]
+                if file not in self._opened:
+                    self._opened[file] = TensorFile(self.folder / file)
+                result[low - start : high - start] = self._opened[file].span(
+                    key, low - first, high - first
+                )
                 filled += high - low
         require(filled == stop - start, f"{self.folder} lacks part of {key}")
         return result

@@ -13,17 +13,15 @@ from llm.data.sequences import Example
 from llm.engine.engine import Engine, EngineSettings
 from llm.engine.request import Request, Sampling
 from llm.engine.text import Transcript
-from llm.model.device import local_device, tune_host
+from llm.model.device import tune_host
 from llm.model.head import Softmax
 from llm.rl.episode import Episode
 from llm.rl.losses import policy_objective, value_objective
 from llm.rl.settings import PPOJob
 from llm.train.checkpoint import Checkpoints
-from llm.train.forward import Forward
+from llm.train.forward import Frozen
 from llm.train.group import Group
 from llm.train.learner import Learner, Metrics
-
-CACHE_SHARE = 0.25  # The learner needs most of the device.
 
 
 @dataclass(frozen=True)
@@ -39,13 +37,13 @@ class RolloutActor:
     def start(self, job: PPOJob) -> None:
         hardware, self._settings = job.plan.hardware, job.settings
         tune_host(hardware.threads)
-        batch = -(-job.settings.step_examples // hardware.workers)
+        batch = -(-job.settings.step_examples // job.plan.sharding.workers)
         settings = EngineSettings(
             precision=job.settings.precision,
             max_batch=batch,
             cache_tokens=batch * (job.longest + 16),
         )
-        self._engine = Engine(job.policy, settings, CACHE_SHARE)
+        self._engine = Engine(job.policy, settings)
 
     def load(self, weights: dict[str, Tensor]) -> None:
         self._engine.load_weights(weights.items())
@@ -90,11 +88,11 @@ class LearnerActor:
     ) -> tuple[dict[str, Any] | None, list[str]]:
         """Returns the state of the checkpoint that was resumed, if any, and warnings."""
         settings, plan, self._job = job.settings, job.plan, job
-        group = Group.join(address, rank, plan.hardware)
+        group = Group.join(address, rank, plan.sharding.workers, plan.hardware)
         softmax = Softmax(settings.temperature, job.policy.tokenizer.size)
         self._policy = Learner(job.policy, plan, job.policy_rates, settings.clip, group, softmax)
         self._critic = Learner(job.critic, plan, job.critic_rates, settings.clip, group)
-        self._reference = Forward(job.policy.build(local_device(), plan.hardware.dtype), softmax)
+        self._reference = Frozen(job.policy, plan.hardware.dtype, softmax)
         learners = {"model": self._policy, "critic": self._critic}
         self._checkpoints = Checkpoints(job.out, learners, settings.keep_checkpoints)
         warnings: list[str] = []

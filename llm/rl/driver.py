@@ -1,6 +1,5 @@
 """PPO's one controller."""
 
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from llm.rl.roles import Roles, start_roles
 from llm.rl.settings import PPOJob, PPOSettings
 from llm.train.journal import Journal, Row, read_metrics
 from llm.train.settings import Interval
+from llm.train.supervisor import Watch
 
 HELD_OUT_EPISODES = 256
 SHOWN = "reward {reward:.3f}  KL {kl:.2f}  length {length:.0f}"
@@ -64,10 +64,11 @@ def iterate(roles: Roles, prompts: list[Prompt], settings: PPOSettings, step: in
     return row | {name: float(value) for name, value in figures.items()}
 
 
-def drive(job: PPOJob, data: Dataset[Prompt], stop: threading.Event) -> None:
-    """Iterate to the last step, or until `stop` is set. Either way, save."""
+def drive(job: PPOJob, data: Dataset[Prompt], watch: Watch) -> None:
+    """Iterate to the last step, or until the watch says to stop. Either way, save."""
     settings = job.settings
-    with start_roles(job) as roles, progress("ppo", settings.total_steps) as update:
+    say(f"ppo: {settings.total_steps:,} steps on {job.plan}")
+    with start_roles(job, watch) as roles, progress("ppo", settings.total_steps) as update:
         start = roles.resumed["step"] if roles.resumed else 0
         if start:
             say(f"resuming after step {start}")
@@ -87,7 +88,7 @@ def drive(job: PPOJob, data: Dataset[Prompt], stop: threading.Event) -> None:
                 row |= {f"val_{name}": value for name, value in state["after"].items()} | samples
             journal.add(row)
             update(step, SHOWN.format(**row))
-            ending = last or stop.is_set()
+            ending = last or watch.wants_stop()
             if ending or cadence.is_due(step, time.monotonic() - saved_at):
                 journal.flush()
                 roles.save(state | {"step": step}, wait=ending)

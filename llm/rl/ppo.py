@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from llm import cluster
-from llm.console import say
 from llm.data.examples import Encoder, load_dataset
 from llm.data.readers import find_files
+from llm.engine.paged import cache_bytes_per_token
 from llm.errors import require
-from llm.hardware import find_hardware
-from llm.interrupts import stop_request
+from llm.hardware import Hardware, probe_hardware
+from llm.model.config import GPTConfig
 from llm.model.memory import count_parameters
 from llm.model.stored import Model
 from llm.rl.driver import HELD_OUT_EPISODES, drive
@@ -18,10 +17,11 @@ from llm.runs import Result, Run, improvement, started_on
 from llm.storage import fingerprint
 from llm.train.finetune import finetuning_lr
 from llm.train.journal import require_wandb
-from llm.train.launch import load_final, restart_on_failure
 from llm.train.plan import Workload, make_plan
 from llm.train.pretrain import rates_for
 from llm.train.settings import FREE
+from llm.train.supervisor import Watch, supervise
+from llm.workers import request_workers
 
 LR_SHARE = 0.15  # Of the rate for SFT.
 
@@ -29,7 +29,7 @@ LR_SHARE = 0.15  # Of the rate for SFT.
 def ppo(settings: PPOSettings) -> Result:
     """Run PPO on prompts, against a reward model or a Python function."""
     require_wandb(settings.wandb)
-    hardware, today = find_hardware(settings.workers, settings.precision), started_on(settings.out)
+    workers, today = request_workers(settings.workers), started_on(settings.out)
     files, eval_files = find_files(settings.data), find_files(settings.eval_data or [])
     policy = Model.open(settings.model, settings.chat_template).as_writer()
     reward = open_reward(settings.reward, policy, today)
@@ -48,40 +48,48 @@ def ppo(settings: PPOSettings) -> Result:
     settings = _settle(replace(settings, seq_len=limit), policy).sized(len(data.train), mean_size)
     settings = settings.evaluating(min(len(data.held_out), HELD_OUT_EPISODES) // 4)
 
-    critic = _critic(policy, reward, longest)
-    tokens = settings.total_steps * settings.step_examples * mean_size * settings.passes
-    frozen = (
-        3 * count_parameters(policy.config) * hardware.dtype.itemsize
-    )  # Reference, engine, reward.
-    work = Workload(longest, longest, tokens, ragged=True, copies=2, frozen_bytes=frozen)
-    plan = make_plan(
-        settings, max(policy.config, critic.config, key=count_parameters), work, hardware
-    )
     inputs = {
         "data": fingerprint(files),
         "eval_data": fingerprint(eval_files),
         "model": policy.fingerprint,
         "reward": reward.fingerprint,
     }
-    run = Run.open("ppo", settings, inputs, FREE)
+    run = Run.open("ppo", settings, inputs, FREE, policy.files_to_share + reward.files_to_share)
     if run.result:
         return run.result
 
-    rates = [
-        rates_for(settings, policy.config),
-        rates_for(replace(settings, lr=settings.critic_lr), critic.config),
-    ]
-    job = PPOJob(settings, run.out, policy, critic, reward, plan, rates[0], rates[1], longest)
-    say(f"ppo: {settings.steps:,} steps on {plan}")
-    cluster.connect()
-    with stop_request("saving after this iteration; interrupt again to stop at once") as stop:
-        restart_on_failure(run.out, lambda: drive(job, data, stop))
-    trained, state = load_final(run.out, settings.total_steps)
+    critic, hardware = _critic(policy, reward, longest), probe_hardware(workers, settings.precision)
+    tokens = settings.total_steps * settings.step_examples * mean_size * settings.passes
+    larger = max(policy.config, critic.config, key=count_parameters)
+    work = workload(larger, longest, -(-settings.step_examples // workers.least), tokens, hardware)
+    plan = make_plan(settings, larger, work, workers, hardware)
+    policy_rates = rates_for(settings, policy.config)
+    critic_rates = rates_for(replace(settings, lr=settings.critic_lr), critic.config)
+    job = PPOJob(
+        settings, run.out, policy, critic, reward, plan, policy_rates, critic_rates, longest
+    )
+
+    def attempt(watch: Watch) -> None:
+        drive(replace(job, plan=plan.on(watch.count)), data, watch)
+
+    trained, state = supervise(run.out, settings.total_steps, workers, attempt)
     trained.save(run.out / "model")
     return run.finish(
         {"steps": settings.steps, "examples": len(data.train), "dropped": data.dropped}
         | improvement("reward", state["before"].get("reward"), state["after"].get("reward"))
     )
+
+
+def workload(
+    config: GPTConfig, longest: int, episodes: int, tokens: float, hardware: Hardware
+) -> Workload:
+    """A policy and a critic learn, beside an engine with a worker's `episodes` in its cache.
+
+    The reference and the reward model take turns on the device.
+    """
+    frozen = 2 * count_parameters(config) * hardware.dtype.itemsize
+    frozen += episodes * longest * cache_bytes_per_token(config, hardware.dtype)
+    return Workload(longest, longest, tokens, ragged=True, copies=2, frozen_bytes=frozen)
 
 
 def _settle(settings: PPOSettings, policy: Model) -> PPOSettings:

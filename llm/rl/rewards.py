@@ -1,14 +1,13 @@
 """What judges the responses: a reward model, or the user's Python function."""
 
-import importlib.util
 import math
+import os
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from importlib.machinery import SourceFileLoader
-from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -17,12 +16,10 @@ from llm.data.examples import Encoder
 from llm.data.sequences import Sequence
 from llm.errors import UserError, require
 from llm.messages import Conversation
-from llm.model.device import local_device
-from llm.model.head import Softmax
 from llm.model.stored import Model
 from llm.rl.episode import Episode
 from llm.storage import Location, fingerprint
-from llm.train.forward import Forward
+from llm.train.forward import Frozen
 
 Judge = Callable[[list[Episode]], list[float]]
 
@@ -32,6 +29,8 @@ class Reward(Protocol):
 
     @property
     def fingerprint(self) -> str: ...
+    @property
+    def files_to_share(self) -> list[Location]: ...
     def load(self, dtype: torch.dtype, budget: int) -> Judge: ...
 
 
@@ -62,13 +61,17 @@ class ModelReward:
         return self.model.fingerprint
 
     @property
+    def files_to_share(self) -> list[Location]:
+        return self.model.files_to_share
+
+    @property
     def reads_policy_ids(self) -> bool:
         ours, theirs = self.model.tokenizer, self.policy.tokenizer
         same_ids = ours.fingerprint == theirs.fingerprint and ours.added == theirs.added
         return same_ids and ours.chat_template == theirs.chat_template
 
     def load(self, dtype: torch.dtype, budget: int) -> Judge:
-        forward = Forward(self.model.build(local_device(), dtype), Softmax())
+        scorer = Frozen(self.model, dtype)
         context, same_ids = self.model.config.context, self.reads_policy_ids
         encoder = Encoder(self.model.tokenizer, context, self.today)
 
@@ -84,7 +87,7 @@ class ModelReward:
 
         def judge(episodes: list[Episode]) -> list[float]:
             examples = [(Sequence.scored(ids(episode)[-context:]),) for episode in episodes]
-            return forward.measure(examples, budget).tolist()
+            return scorer.measure(examples, budget).tolist()
 
         return judge
 
@@ -98,17 +101,17 @@ class FunctionReward:
     def fingerprint(self) -> str:
         return f"{fingerprint(self.file.files())}:{self.name}"
 
+    @property
+    def files_to_share(self) -> list[Location]:
+        return [self.file]
+
     def find(self) -> Callable[..., Any]:
         """Run the file as a module, which can import its neighbours."""
-        path = Path(self.file.on_disk())
-        spec = importlib.util.spec_from_loader(
-            "user_reward", SourceFileLoader("user_reward", str(path))
-        )
-        assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        sys.path.append(str(path.parent))
+        module = sys.modules["user_reward"] = ModuleType("user_reward")
+        module.__file__ = str(self.file)
+        sys.path.append(os.path.dirname(module.__file__))
         try:
-            spec.loader.exec_module(module)
+            exec(compile(self.file.read(), module.__file__, "exec"), vars(module))
         except Exception as error:
             raise self._blame(error) from None
         function = getattr(module, self.name, None)
@@ -145,7 +148,7 @@ class FunctionReward:
 
     def _blame(self, error: Exception) -> UserError:
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == self.file.on_disk()]
+        lines = [frame.lineno for frame in frames if frame.filename == str(self.file)]
         return UserError(
             f"{self.file}:{lines[-1] if lines else self.name}: {type(error).__name__}: {error}"
         )

@@ -9,13 +9,11 @@ import numpy as np
 import ray
 import torch
 from numpy.typing import NDArray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from llm.console import say
 from llm.data.examples import Prompt
 from llm.data.packing import stretches
 from llm.data.sequences import Example, deal
-from llm.errors import UserError
 from llm.model.gpt import parameter_shapes
 from llm.model.tensor_files import in_buckets
 from llm.rl.actors import LearnerActor, Review, RewardActor, RolloutActor
@@ -23,35 +21,21 @@ from llm.rl.episode import Episode
 from llm.rl.rewards import ModelReward
 from llm.rl.settings import PPOJob
 from llm.train.learner import Metrics
+from llm.train.supervisor import Watch
+from llm.workers import gather, place_actors
 
 T = TypeVar("T")
 BUCKET_BYTES = 256 << 20
-PLACEMENT_SECONDS = 1800
 
 
 @contextmanager
-def start_roles(job: PPOJob) -> Iterator["Roles"]:
+def start_roles(job: PPOJob, watch: Watch) -> Iterator["Roles"]:
     """The roles take turns, so one of each shares each worker's device."""
-    hardware = job.plan.hardware
-    group = ray.util.placement_group([hardware.resources] * hardware.workers)
-
-    def actors(role: type, count: int) -> list[Any]:
-        remote = ray.remote(num_cpus=0, num_gpus=0.3 * hardware.gpu)(role)
-        places = (PlacementGroupSchedulingStrategy(group, index) for index in range(count))
-        return [remote.options(scheduling_strategy=place).remote() for place in places]
-
-    try:
-        if not group.wait(PLACEMENT_SECONDS):
-            raise UserError(
-                f"no room came up for {hardware.workers} workers with {hardware.resources}"
-            )
-        judges = hardware.workers if isinstance(job.reward, ModelReward) else 1
-        learners, rollouts = (
-            actors(role, hardware.workers) for role in (LearnerActor, RolloutActor)
-        )
+    with place_actors(job.plan.workers, watch.count) as (nodes, actors):
+        watch.running_on(nodes)
+        judges = watch.count if isinstance(job.reward, ModelReward) else 1
+        learners, rollouts = (actors(role, watch.count) for role in (LearnerActor, RolloutActor))
         yield Roles(job, learners, rollouts, actors(RewardActor, judges))
-    finally:
-        ray.util.remove_placement_group(group)  # That ends its actors.
 
 
 class Roles:
@@ -67,7 +51,7 @@ class Roles:
         starts = [
             learner.start.remote(parcel, rank, address) for rank, learner in enumerate(learners)
         ]
-        self.resumed, warnings = _get(
+        self.resumed, warnings = gather(
             starts + [a.start.remote(parcel) for a in rollouts + rewards]
         )[0]
         for warning in warnings:
@@ -77,24 +61,24 @@ class Roles:
         """From the learners to the engines, through the object store, a bucket at a time."""
         for names in self._buckets:
             buckets = [learner.weights.remote(names) for learner in self._learners]
-            _get([rollout.load.remote(buckets[0]) for rollout in self._rollouts] + buckets[1:])
+            gather([rollout.load.remote(buckets[0]) for rollout in self._rollouts] + buckets[1:])
 
     def generate(self, prompts: list[Prompt], seed: str) -> list[Episode]:
         seeded = [(prompt, f"{seed} {index}") for index, prompt in enumerate(prompts)]
         shares = zip(self._rollouts, _cut(seeded, len(self._rollouts)), strict=True)
         return list(
-            itertools.chain(*_get([actor.generate.remote(share) for actor, share in shares]))
+            itertools.chain(*gather([actor.generate.remote(share) for actor, share in shares]))
         )
 
     def score(self, episodes: list[Episode]) -> NDArray[np.float32]:
         shares = zip(self._rewards, _cut(episodes, len(self._rewards)), strict=True)
         return np.concatenate(
-            _get([actor.score.remote(share) for actor, share in shares]), dtype=np.float32
+            gather([actor.score.remote(share) for actor, share in shares]), dtype=np.float32
         )
 
     def review(self, examples: list[Example]) -> Review:
         shares = zip(self._learners, stretches(examples, len(self._learners)), strict=True)
-        parts = _get([learner.review.remote(share) for learner, share in shares])
+        parts = gather([learner.review.remote(share) for learner, share in shares])
         return Review(
             *map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True))
         )
@@ -103,21 +87,11 @@ class Roles:
         world = len(self._learners)
         hands = [[[batch[i] for i in hand] for hand in deal(batch, world)] for batch in minibatches]
         shares = zip(self._learners, zip(*hands, strict=True), strict=True)
-        return _get([learner.learn.remote(share, lr_scale) for learner, share in shares])[0]
+        return gather([learner.learn.remote(share, lr_scale) for learner, share in shares])[0]
 
     def save(self, state: dict[str, Any], wait: bool) -> None:
-        _get([learner.save.remote(state, wait) for learner in self._learners])
+        gather([learner.save.remote(state, wait) for learner in self._learners])
 
 
 def _cut(items: list[T], parts: int) -> list[list[T]]:
     return [items[len(items) * i // parts : len(items) * (i + 1) // parts] for i in range(parts)]
-
-
-def _get(calls: list[Any]) -> list[Any]:
-    """An actor's complaint about the user's input is passed on bare."""
-    try:
-        return ray.get(calls)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, UserError):
-            raise error.cause from None
-        raise

@@ -9,7 +9,6 @@ from llm.data.feeds import ExampleFeed
 from llm.data.layouts import Fields
 from llm.data.readers import find_files
 from llm.data.sequences import Example, count_tokens
-from llm.hardware import find_hardware
 from llm.model.config import GPTConfig
 from llm.model.memory import count_parameters, flops_per_token
 from llm.model.stored import Model
@@ -22,6 +21,7 @@ from llm.train.objectives import NEXT_TOKEN, PREFERENCE, Objective
 from llm.train.plan import Workload, make_plan
 from llm.train.pretrain import rates_for
 from llm.train.settings import FREE, Training
+from llm.workers import request_workers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ def finetuning_lr(config: GPTConfig, optimizer: str) -> float:
 
 def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
     require_wandb(settings.wandb)
-    hardware = find_hardware(settings.workers, settings.precision)
+    workers = request_workers(settings.workers)
     files, eval_files = find_files(settings.data), find_files(settings.eval_data or [])
     limit = settings.length_for(model.config.context)
     encoder = Encoder(model.tokenizer, limit, started_on(settings.out))
@@ -92,13 +92,12 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
     longest = max(len(sequence.tokens) for example in everything for sequence in example)
     tokens = settings.total_steps * settings.step_examples * mean_size
     work = Workload(longest, max(map(count_tokens, everything)), tokens, ragged=True)
-    plan = make_plan(settings, model.config, work, hardware)
     inputs = {
         "data": fingerprint(files),
         "eval_data": fingerprint(eval_files),
         "model": model.fingerprint,
     }
-    run = Run.open(task.name, settings, inputs, FREE)
+    run = Run.open(task.name, settings, inputs, FREE, model.files_to_share)
     if run.result:
         return run.result
 
@@ -107,7 +106,7 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
         settings,
         run.out,
         model,
-        plan,
+        make_plan(settings, model.config, work, workers),
         rates_for(settings, model.config),
         task.objective,
         ExampleFeed(data.train, settings.step_examples, settings.seed),

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from llm.data.packing import MicroBatch, pack, split
 from llm.data.sequences import Example
 from llm.model.attention import PackedAttention
+from llm.model.device import local_device
 from llm.model.gpt import GPT
 from llm.model.head import Softmax, TokenHead
+from llm.model.stored import Model
 
 
 class Outputs:
@@ -55,11 +57,24 @@ class Forward(nn.Module):
     def natural(self, outputs: Outputs, batch: MicroBatch) -> Tensor:
         return outputs.scores() if self.model.config.scores else outputs.log_probs()
 
+
+class Frozen:
+    """A model that only measures. Between uses it leaves the device to those that learn."""
+
+    def __init__(self, model: Model, dtype: torch.dtype, softmax: Softmax | None = None) -> None:
+        self._forward = Forward(model.build(torch.device("cpu"), dtype), softmax or Softmax())
+        self._at_rest = {weight: weight.data for weight in self._forward.parameters()}
+
     @torch.no_grad()
     def measure(self, examples: List[Example], budget: int) -> NDArray[np.float32]:
-        """The score or log-probability at every pick, in order. For a model that is not sharded."""
-        device = self.model.embed.weight.device
-        parts = [self(pack(part, device), self.natural) for part in split(examples, budget)]
+        """The score or log-probability at every pick, in order."""
+        device, forward = local_device(), self._forward
+        for weight, stored in self._at_rest.items():
+            weight.data = stored.to(device)
+        parts = [forward(pack(part, device), forward.natural) for part in split(examples, budget)]
+        for weight, stored in self._at_rest.items():
+            weight.data = stored
+        torch.cuda.empty_cache()  # Other processes share the device.
         return torch.cat([torch.empty(0, device=device), *parts]).cpu().numpy()
 
 

@@ -24,17 +24,17 @@ class Group:
     handle: dist.ProcessGroup
 
     @staticmethod
-    def join(address: str, rank: int, hardware: Hardware) -> "Group":
+    def join(address: str, rank: int, size: int, hardware: Hardware) -> "Group":
         tune_host(hardware.threads)
         # Ray shows each worker only its own GPU.
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(hardware.workers), LOCAL_RANK="0")
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
         dist.init_process_group(
-            "nccl" if hardware.gpu else "gloo",
+            "nccl" if hardware.cuda else "gloo",
             address,
             TIMEOUT,
-            hardware.workers,
+            size,
             rank,
-            device_id=local_device() if hardware.gpu else None,
+            device_id=local_device() if hardware.cuda else None,
         )
         return Group.new()
 

@@ -62,6 +62,7 @@ class Journal:
         self.flush()
         if self._wandb:
             self._wandb.finish()
+        self._scratch.cleanup()
 
     def _start_writing(self) -> Future[None]:
         rows, self._uncharted, self._written_at = self._uncharted, [], time.monotonic()

@@ -1,24 +1,22 @@
-"""Runs a job on Ray Train's workers, shows its progress, and restarts it if a worker dies."""
+"""Runs a job on Ray Train's workers, and shows its progress."""
 
 import logging
 import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import Any
 
 from llm import cluster
 from llm.console import progress, say
 from llm.errors import UserError
-from llm.interrupts import stop_request
 from llm.model.stored import Model
-from llm.storage import Location
-from llm.train.checkpoint import list_checkpoints
 from llm.train.group import Group
 from llm.train.journal import Row
 from llm.train.loop import Job, Loop
+from llm.train.supervisor import Watch, supervise
 
-ATTEMPTS = 3  # From the same checkpoint.
 SHOWN = {
     "loss": "loss {:.3f}",
     "val_loss": "held-out {:.3f}",
@@ -30,65 +28,48 @@ SHOWN = {
 
 def train(stage: str, job: Job) -> tuple[Model, dict[str, Any]]:
     """Returns the model in the last checkpoint, and its held-out metrics "before" and "after"."""
-    say(f"{stage}: {job.settings.total_steps:,} steps on {job.plan}")
-    cluster.connect()
-    with (
-        stop_request("saving a checkpoint; interrupt again to stop at once") as stop,
-        progress(stage, job.settings.total_steps) as update,
-    ):
-        latest: Row = {}
+    steps = job.settings.total_steps
 
-        def show(row: Row) -> None:
-            latest.update(row)
-            shown = [form.format(latest[name]) for name, form in SHOWN.items() if name in latest]
-            update(row["step"], "  ".join(shown))
+    def attempt(watch: Watch) -> None:
+        plan, latest = job.plan.on(watch.count), Row()
+        say(f"{stage}: {steps:,} steps on {plan}")
+        with progress(stage, steps) as update:
 
-        restart_on_failure(job.out, lambda: _attempt(job, stop, show))
-    return load_final(job.out, job.settings.total_steps)
+            def show(row: Row) -> None:
+                latest.update(row)
+                shown = [form.format(latest[k]) for k, form in SHOWN.items() if k in latest]
+                update(row["step"], "  ".join(shown))
 
+            _follow(replace(job, plan=plan), watch, show)
 
-def restart_on_failure(out: Location, attempt: Callable[[], None]) -> None:
-    """Try again for as long as the failures leave new checkpoints behind, and a little longer."""
-    import ray
-    from ray.train import TrainingFailedError
-
-    failed_at: list[int] = []
-    while True:
-        try:
-            return attempt()
-        except (TrainingFailedError, ray.exceptions.RayError) as error:
-            failed_at.append(max(list_checkpoints(out), default=0))
-            if failed_at.count(failed_at[-1]) >= ATTEMPTS:
-                raise
-            reason = [line for line in str(error).splitlines() if line.strip()][-1]
-            say(f"a worker failed, so the run restarts from its last checkpoint: {reason[:200]}")
+    return supervise(job.out, steps, job.plan.workers, attempt)
 
 
-def load_final(out: Location, steps: int) -> tuple[Model, dict[str, Any]]:
-    final = list_checkpoints(out).get(steps)
-    if final is None:  # The workers were asked to stop.
-        raise KeyboardInterrupt
-    return Model.open(str(final)), (final / "manifest.json").read_json()["state"]
-
-
-def _attempt(job: Job, stop: threading.Event, show: Callable[[Row], None]) -> None:
+def _follow(job: Job, watch: Watch, show: Callable[[Row], None]) -> None:
     import ray
 
     from llm.train.mailbox import Mailbox
 
-    mailbox = Mailbox.remote()  # type: ignore[attr-defined]
+    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+        ray.get_runtime_context().get_node_id(), soft=False
+    )
+    mailbox = Mailbox.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
     # Ray Train takes over Ctrl-C if it runs on the main thread.
     fitting = _in_background(lambda: _fit(job, mailbox))
-    failure, finished = None, False
+    failures: list[str] = []
+    handlers: dict[str, Callable[[Any], None]] = {
+        "say": say,
+        "show": show,
+        "nodes": watch.running_on,
+        "fail": failures.append,
+    }
+    finished = False
     while not finished:
         finished = bool(wait([fitting], timeout=0.25).done)
-        for kind, content in ray.get(mailbox.collect.remote(stop.is_set())):
-            if kind == "fail":
-                failure = content
-            else:
-                show(content) if kind == "show" else say(content)
-    if failure:
-        raise UserError(failure)
+        for kind, content in ray.get(mailbox.collect.remote(watch.wants_stop())):
+            handlers[kind](content)
+    if failures:
+        raise UserError(failures[0])
     fitting.result()
 
 
@@ -104,7 +85,7 @@ def _fit(job: Job, mailbox: Any) -> None:
             return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    hardware, parcel = job.plan.hardware, ray.put(job)
+    workers, parcel = job.plan.workers, ray.put(job)
 
     # The job is fetched by reference, so that Ray Train's controller need not import torch.
     def work() -> None:
@@ -116,9 +97,9 @@ def _fit(job: Job, mailbox: Any) -> None:
         Trainer(
             work,
             scaling_config=ScalingConfig(
-                num_workers=hardware.workers,
-                use_gpu=hardware.gpu,
-                resources_per_worker=hardware.resources,
+                num_workers=job.plan.sharding.workers,
+                use_gpu=workers.gpu,
+                resources_per_worker=workers.resources,
             ),
             run_config=RunConfig(storage_path=unused),
         ).fit()
@@ -133,7 +114,11 @@ def _work(job: Job, mailbox: Any) -> None:
     rank, sender = ray.train.get_context().get_world_rank(), Sender(mailbox)
     address = broadcast_from_rank_zero(cluster.rendezvous() if rank == 0 else None)
     try:
-        Loop(job, Group.join(address, rank, job.plan.hardware), sender).run()
+        group = Group.join(address, rank, job.plan.sharding.workers, job.plan.hardware)
+        nodes = group.gather(ray.get_runtime_context().get_node_id())
+        if rank == 0:
+            sender.post("nodes", nodes)
+        Loop(job, group, sender).run()
     except UserError as error:
         sender.fail(str(error))
         raise

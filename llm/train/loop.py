@@ -47,8 +47,7 @@ class Job:
 class Listener(Protocol):
     """The driver, as the first worker sees it."""
 
-    def say(self, message: str) -> None: ...
-    def show(self, row: Row) -> None: ...
+    def post(self, kind: str, content: Any) -> None: ...
     def wants_stop(self) -> bool: ...
 
 
@@ -88,7 +87,7 @@ class Loop:
                 row |= write_samples(self._learner, job.sample_prompts)
             if journal:
                 journal.add(row)
-                self._listener.show(row)
+                self._listener.post("show", row)
 
             # The first worker's clock and driver decide for all.
             wish = (self._listener.wants_stop(), cadence.is_due(step, time.monotonic() - saved_at))
@@ -135,4 +134,4 @@ class Loop:
 
     def _say(self, message: str) -> None:
         if self._leads:
-            self._listener.say(message)
+            self._listener.post("say", message)

@@ -30,11 +30,8 @@ class Sender:
         self._mailbox = mailbox
         self._replies: list[Any] = []
 
-    def say(self, message: str) -> None:
-        self._replies.append(self._mailbox.post.remote(("say", message)))
-
-    def show(self, row: dict[str, Any]) -> None:
-        self._replies.append(self._mailbox.post.remote(("show", row)))
+    def post(self, kind: str, content: Any) -> None:
+        self._replies.append(self._mailbox.post.remote((kind, content)))
 
     def fail(self, message: str) -> None:
         ray.get(self._mailbox.post.remote(("fail", message)))

@@ -1,16 +1,17 @@
 """How a run will use its workers: the cheapest layout that fits their memory."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from llm.errors import UserError, require
-from llm.hardware import Hardware
+from llm.hardware import Hardware, probe_hardware
 from llm.model.config import GPTConfig
-from llm.model.head import CHUNK_ROWS
+from llm.model.head import chunk_rows
 from llm.model.memory import Sharding, activation_bytes, flops_per_token, head_bytes, state_bytes
 from llm.train.settings import Training
+from llm.workers import Workers
 
 USABLE_MEMORY = 0.85  # The rest is for buffers, fragmentation and the libraries themselves.
 FAST_MICRO_BATCH = {"cpu": 4096, "cuda": 65_536}  # Tokens. More gain nothing.
@@ -30,6 +31,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Plan:
+    workers: Workers
     hardware: Hardware
     sharding: Sharding
     recompute: bool
@@ -37,11 +39,14 @@ class Plan:
     compile: bool
     ragged: bool
 
+    def on(self, count: int) -> "Plan":
+        """What fits the fewest workers fits more."""
+        return replace(self, sharding=replace(self.sharding, workers=count))
+
     def __str__(self) -> str:
-        hardware = self.hardware
+        hardware, count = self.hardware, self.sharding.workers
         parts = [
-            f"{hardware.workers} {'GPU' if hardware.gpu else 'CPU'} worker"
-            + "s" * (hardware.workers > 1),
+            f"{count} {'GPU' if hardware.cuda else 'CPU'} worker" + "s" * (count > 1),
             f"ZeRO {self.sharding.zero}",
             "bf16" if hardware.dtype == torch.bfloat16 else "fp32",
             f"{self.micro_batch_tokens:,} tokens a pass",
@@ -53,28 +58,37 @@ class Plan:
         return ", ".join(parts)
 
 
-def make_plan(settings: Training, config: GPTConfig, work: Workload, hardware: Hardware) -> Plan:
-    device, itemsize = "cuda" if hardware.gpu else "cpu", hardware.dtype.itemsize
+def make_plan(
+    settings: Training,
+    config: GPTConfig,
+    work: Workload,
+    workers: Workers,
+    hardware: Hardware | None = None,
+) -> Plan:
+    hardware = hardware or probe_hardware(workers, settings.precision)
+    device, itemsize = "cuda" if hardware.cuda else "cpu", hardware.dtype.itemsize
     require(hardware.compiler or not settings.compile, "--compile needs a C++ compiler on PATH")
     speed = (
-        TYPICAL_FLOPS["cuda"] if hardware.gpu else TYPICAL_FLOPS[hardware.dtype] * hardware.threads
+        TYPICAL_FLOPS["cuda"] if hardware.cuda else TYPICAL_FLOPS[hardware.dtype] * hardware.threads
     )
-    seconds = work.tokens * flops_per_token(config, work.length) / (speed * hardware.workers)
+    seconds = work.tokens * flops_per_token(config, work.length) / (speed * workers.most)
     repaid = hardware.compiler and seconds > COMPILE_REPAID_SECONDS
     compile_ = repaid if settings.compile is None else settings.compile
 
     usable = hardware.memory * USABLE_MEMORY
     fewest = max(settings.micro_batch_tokens or 0, work.largest_example)
     shortfalls = []
-    for sharding, recompute in _layouts(settings, hardware):
+    for sharding, recompute in _layouts(settings, workers, hardware):
         state = state_bytes(config, sharding, itemsize, settings.optimizer == "muon")
         fixed = work.copies * sum(state.values()) + work.frozen_bytes
-        fixed += head_bytes(config, min(CHUNK_ROWS[device], FAST_MICRO_BATCH[device]))
+        fixed += head_bytes(
+            config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device])
+        )
         each = activation_bytes(config, work.length, itemsize, recompute)
         if fixed + fewest * each <= usable:
             fitting = min(int(usable - fixed) // each, FAST_MICRO_BATCH[device])
             tokens = settings.micro_batch_tokens or 1 << fitting.bit_length() - 1
-            return Plan(hardware, sharding, recompute, tokens, compile_, work.ragged)
+            return Plan(workers, hardware, sharding, recompute, tokens, compile_, work.ragged)
         shortfalls.append((fixed + fewest * each, fixed))
     require(shortfalls, "--offload needs --zero 2 or 3")
     needed, fixed = min(shortfalls)
@@ -86,15 +100,17 @@ def make_plan(settings: Training, config: GPTConfig, work: Workload, hardware: H
     )
 
 
-def _layouts(settings: Training, hardware: Hardware) -> Iterator[tuple[Sharding, bool]]:
+def _layouts(
+    settings: Training, workers: Workers, hardware: Hardware
+) -> Iterator[tuple[Sharding, bool]]:
     """Those that the settings allow, the fastest first."""
 
     def choices(given: bool | None, possible: bool = True) -> list[bool]:
         return [given] if given is not None else [False, True][: 1 + possible]
 
-    stages = [1, 2, 3] if hardware.workers > 1 else [0, 2]
-    for offload in choices(settings.offload, possible=hardware.gpu):
+    stages = [1, 2, 3] if workers.most > 1 else [0, 2]
+    for offload in choices(settings.offload, possible=hardware.cuda):
         for recompute in choices(settings.recompute):
             for zero in stages if settings.zero is None else [settings.zero]:
                 if zero >= 2 or not offload:
-                    yield Sharding(hardware.workers, zero, offload), recompute
+                    yield Sharding(workers.least, zero, offload), recompute

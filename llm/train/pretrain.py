@@ -8,7 +8,6 @@ from llm.console import say
 from llm.data.feeds import WindowFeed
 from llm.data.shards import Shards, TokenStream
 from llm.errors import UserError, require
-from llm.hardware import find_hardware
 from llm.model.config import PRESETS, GPTConfig, preset
 from llm.model.memory import count_parameters, flops_per_token
 from llm.model.stored import Model
@@ -22,6 +21,7 @@ from llm.train.objectives import NEXT_TOKEN
 from llm.train.optimizer import Rates
 from llm.train.plan import Workload, make_plan
 from llm.train.settings import FREE, Training
+from llm.workers import request_workers
 
 MUON_LR = 0.02
 ADAMW_SHARE = 0.5  # Of Muon's rate, for the other parameters of a model of the base width.
@@ -68,15 +68,14 @@ def pretrain(settings: PretrainSettings) -> Result:
     examples = replace(feed, stream=held_out).sample(eval_tokens)
     settings = settings.evaluating(len(examples))
 
-    work = Workload(length, length, tokens, ragged=False)
-    plan = make_plan(
-        settings, model.config, work, find_hardware(settings.workers, settings.precision)
-    )
-    origin = _origin(settings, inputs)
-    run = Run.open("pretrain", settings, inputs, FREE)
+    workers, origin = request_workers(settings.workers), _origin(settings, inputs)
+    shared = [stream.folder, *model.files_to_share, *(origin or [])]
+    run = Run.open("pretrain", settings, inputs, FREE, shared)
     if run.result:
         return run.result
 
+    work = Workload(length, length, tokens, ragged=False)
+    plan = make_plan(settings, model.config, work, workers)
     say(f"pretrain: {count_parameters(model.config):,} parameters, {work.tokens:,} tokens")
     job = Job(
         settings,

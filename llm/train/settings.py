@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from llm.errors import UserError, require
 from llm.model.device import Precision
+from llm.workers import parse_range
 
 # A run may be resumed with other values of these, as they do not change what it learns.
 FREE = (
@@ -56,8 +57,8 @@ class Training:
     """auto computes in bf16 where the hardware does. Master weights are always fp32."""
     seed: int = 0
 
-    workers: int | None = None
-    """Default: one for each GPU, or one if there is none."""
+    workers: int | str | None = None
+    """A number, or MIN:MAX to follow the cluster's size. Default: one a GPU, or else one."""
     zero: Literal[0, 1, 2, 3] | None = None
     """The ZeRO stage. Default: the lowest that fits."""
     micro_batch_tokens: int | None = None
@@ -85,13 +86,14 @@ class Training:
             length for length in (self.steps, self.epochs, self.tokens) if length is not None
         ]
         require(len(lengths) <= 1, "give only one of --steps, --epochs and --tokens")
-        self.require_positive("steps", "epochs", "batch_size", "seq_len", "lr", "clip", "workers")
+        self.require_positive("steps", "epochs", "batch_size", "seq_len", "lr", "clip")
         self.require_positive("micro_batch_tokens", "eval_every", "keep_checkpoints", "decay")
         require(self.decay <= 1, "--decay is a share of the run: at most 1")
         for name in ("warmup", "weight_decay", "seed"):
             require(
                 (getattr(self, name) or 0) >= 0, f"--{name.replace('_', '-')} cannot be negative"
             )
+        parse_range(1 if self.workers is None else self.workers, "--workers")
         Interval.parse(self.checkpoint_every)
         parse_count(self.tokens or "1")
 

@@ -11,8 +11,8 @@ from llm.engine.request import Request, Sampling
 from llm.errors import UserError
 from llm.model.gpt import parameter_shapes
 from llm.model.head import Softmax
-from llm.train.forward import Forward
-from tests.helpers import CONFIG, CPU, random_model
+from llm.train.forward import Frozen
+from tests.helpers import CONFIG, random_model
 
 
 def engine_for(model, **settings):
@@ -45,7 +45,7 @@ def test_log_probabilities_are_the_learners(model, sampling, onednn, monkeypatch
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     batch = requests(**sampling)
     run(engine_for(model), batch)
-    learner = Forward(model.build(CPU, torch.float32), Softmax(batch[0].sampling.temperature))
+    learner = Frozen(model, torch.float32, Softmax(batch[0].sampling.temperature))
     expected = learner.measure([(Sequence.continuing(r.prompt, r.response),) for r in batch], 300)
     np.testing.assert_allclose([c.logprob for r in batch for c in r.chosen], expected, atol=1e-4)
 
@@ -73,7 +73,7 @@ def test_prompts_are_scored_through_chunks_and_preemption(model, monkeypatch):
     ]
     run(engine_for(model, cache_tokens=176, max_batch=8), batch)
     examples = [(Sequence.continuing(r.prompt[:1], r.prompt[1:]),) for r in batch if r.prompt[1:]]
-    expected = Forward(model.build(CPU, torch.float32), Softmax()).measure(examples, 300)
+    expected = Frozen(model, torch.float32, Softmax()).measure(examples, 300)
     np.testing.assert_allclose([c.logprob for r in batch for c in r.scored], expected, atol=1e-4)
 
 

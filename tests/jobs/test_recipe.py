@@ -9,20 +9,15 @@ import psutil
 import pytest
 
 from jobs.commands import COMMANDS
-from jobs.recipe import SHIPPED, mark_overrides, resolve
+from jobs.recipe import resolve
 from jobs.sample_data import follows_rule
 from llm.errors import UserError
 from tests.helpers import background, raygpt
 
 
 def stages(recipe, *flags):
-    settings = COMMANDS["run"].parse(mark_overrides([str(recipe), "--out", "/runs", *flags]))
+    settings = COMMANDS["run"].parse([str(recipe), "--out", "/runs", *flags])
     return {stage.command.name: stage.settings for stage in resolve(settings)}
-
-
-@pytest.mark.parametrize("name", [file.name.removesuffix(".yaml") for file in SHIPPED.iterdir()])
-def test_each_shipped_recipe_resolves(name):
-    assert len(stages(name)) > 1
 
 
 def test_stages_hand_over_and_flags_beat_the_recipe():

@@ -8,7 +8,7 @@ from tests.helpers import CONFIG
 
 @pytest.mark.parametrize("summed", [False, True])
 def test_chunks_give_the_plain_values_and_gradients(summed, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_ROWS, "cpu", 7)
+    monkeypatch.setattr(head, "chunk_rows", lambda *_: 7)
     torch.manual_seed(0)
     module, hidden = TokenHead(CONFIG), torch.randn(30, CONFIG.width, requires_grad=True)
     torch.nn.init.normal_(module.weight, std=0.3)

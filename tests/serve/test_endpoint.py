@@ -146,8 +146,7 @@ def test_the_key_guards_everything_but_health(client, live):
 @pytest.mark.parametrize("stream", [True, False])
 def test_clients_that_hang_up_free_their_blocks(live, stream):
     def used():
-        free, total = live.replica.cache_use.remote().result()["plain"]
-        return total - free
+        return live.replica.describe.remote().result()["plain"]["used_blocks"]
 
     def await_until(condition):
         deadline = time.monotonic() + 30

@@ -8,7 +8,7 @@ from llm import cluster
 from llm.hardware import Hardware
 from llm.train.group import Group
 
-HARDWARE = Hardware(2, gpu=False, threads=1, memory=1 << 32, dtype=torch.float32, compiler=False)
+HARDWARE = Hardware(cuda=False, threads=1, memory=1 << 32, dtype=torch.float32, compiler=False)
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def on_workers(request):
     @ray.remote(num_cpus=0)
     class Worker:
         def join(self, address, rank):
-            self.group = Group.join(address, rank, hardware)
+            self.group = Group.join(address, rank, 2, hardware)
 
         def run(self, function):
             return function(self.group)

@@ -4,8 +4,7 @@ import torch
 
 from llm.data.packing import pack, split
 from llm.data.sequences import Sequence, count_tokens
-from llm.model.head import Softmax
-from llm.train.forward import Forward
+from llm.train.forward import Frozen
 from tests.helpers import CPU, outputs_of
 
 
@@ -18,13 +17,13 @@ def ragged(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_packed_sequence_gives_what_it_gives_alone(model, scorer, seed):
     rows, writer, judge = ragged(seed), *(m.build(CPU, torch.float32) for m in (model, scorer))
-    packed = Forward(writer, Softmax()).measure(
+    packed = Frozen(model, torch.float32).measure(
         [(Sequence.continuing(r[:1], r[1:]),) for r in rows], 200
     )
     alone = [outputs_of(writer, r[:-1]).log_softmax(1)[range(len(r) - 1), r[1:]] for r in rows]
     np.testing.assert_allclose(packed, torch.cat(alone), atol=1e-4)
 
-    scores = Forward(judge, Softmax()).measure([(Sequence.scored(r),) for r in rows], 200)
+    scores = Frozen(scorer, torch.float32).measure([(Sequence.scored(r),) for r in rows], 200)
     np.testing.assert_allclose(scores, [outputs_of(judge, r)[-1] for r in rows], atol=1e-4)
 
 

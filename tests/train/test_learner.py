@@ -21,6 +21,7 @@ from llm.train.learner import Learner
 from llm.train.objectives import NEXT_TOKEN, PREFERENCE
 from llm.train.optimizer import BETAS, EPSILON, MOMENTUM, Rates, orthogonalise
 from llm.train.plan import Plan
+from llm.workers import Workers
 from tests.helpers import CONFIG, CPU, outputs_of
 
 ADAMW, MUON, CLIP = Rates(1e-3, None, 0.1), Rates(1e-3, 0.02, 0.1), 0.5
@@ -33,9 +34,17 @@ def batch(step, sizes=(90, 3, 41, 2, 17, 60, 5)):
 
 
 def learner_for(model, group, zero, rates=MUON, tokens=64, dtype=torch.float32, **options):
-    hardware = Hardware(group.size, False, 1, 1 << 32, dtype, False)
+    hardware = Hardware(False, 1, 1 << 32, dtype, False)
     sharding = Sharding(group.size, zero, options.get("offload", False))
-    plan = Plan(hardware, sharding, options.get("recompute", False), tokens, False, True)
+    plan = Plan(
+        Workers(2, 2, False, 1),
+        hardware,
+        sharding,
+        options.get("recompute", False),
+        tokens,
+        False,
+        True,
+    )
     learner = Learner(model, plan, rates, CLIP, group)
     learner.start_afresh()
     return learner

@@ -6,12 +6,19 @@ from llm.hardware import Hardware
 from llm.model.config import preset
 from llm.train.plan import Workload, make_plan
 from llm.train.settings import Training, parse_count
+from llm.workers import Workers
 
 
 def plan(name, gpus, gigabytes=80, compiler=True, tokens=1e10, **settings):
-    hardware = Hardware(gpus, True, 1, gigabytes * 10**9, torch.bfloat16, compiler)
+    hardware = Hardware(True, 1, gigabytes * 10**9, torch.bfloat16, compiler)
     work = Workload(2048, 2048, tokens, ragged=False)
-    return make_plan(Training(out="", **settings), preset(name, 32_768), work, hardware)
+    return make_plan(
+        Training(out="", **settings),
+        preset(name, 32_768),
+        work,
+        Workers(gpus, gpus, True, 1),
+        hardware,
+    )
 
 
 def test_the_layout_shards_only_as_far_as_the_memory_needs():

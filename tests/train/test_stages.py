@@ -83,7 +83,7 @@ def test_a_run_survives_a_dead_worker_a_sigterm_and_a_dead_driver(settings, unbr
         family = await_progress(driver)
         driver.send_signal(signal.SIGTERM)
         assert driver.wait() == 130
-        assert "restarts from its last checkpoint" in driver.stderr.read()
+        assert "restarting from the last checkpoint" in driver.stderr.read()
         assert saved() == len(metrics(tmp_path))
         assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
     with background(*command, "--workers=2", "--zero=1", "--checkpoint-every=1") as driver:

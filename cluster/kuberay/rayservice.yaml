@@ -1,0 +1,77 @@
+# The endpoint, on a cluster of its own. Clients need the secret's RAYGPT_API_KEY.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: raygpt-serve
+spec:
+  serveConfigV2: |
+    applications:
+      - name: raygpt
+        import_path: serve.launch:build_application
+        route_prefix: /
+        args: # The settings of `raygpt serve`.
+          model: [s3://BUCKET/runs/gpt2/pretrain]
+          replicas: "1:8"
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      idleTimeoutSeconds: 300 # Long enough for workers to stay between a recipe's stages.
+      envFrom: &secrets
+        # RAY_AUTH_TOKEN, the object store's keys, HF_TOKEN and RAYGPT_API_KEY: see docs/cluster.md.
+        - secretRef: {name: raygpt}
+      env: &env
+        - {name: RAY_AUTH_MODE, value: token}
+        - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "120"}
+        - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
+    headGroupSpec:
+      serviceType: ClusterIP # Reach it with kubectl port-forward.
+      rayStartParams:
+        num-cpus: "0" # It runs drivers, and no tasks.
+      template:
+        metadata:
+          annotations:
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+            karpenter.sh/do-not-disrupt: "true"
+        spec:
+          terminationGracePeriodSeconds: 120
+          affinity:
+            nodeAffinity: # Never on a spot machine: a cluster does not survive its head.
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                  - matchExpressions:
+                      - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+                      - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
+                      - {key: cloud.google.com/gke-spot, operator: DoesNotExist}
+                      - {key: kubernetes.azure.com/scalesetpriority, operator: NotIn, values: [spot]}
+          volumes: &volumes
+            - {name: shm, emptyDir: {medium: Memory}}
+          containers:
+            - name: ray
+              image: &image REGISTRY/raygpt:0.1.0
+              env: *env
+              envFrom: *secrets
+              volumeMounts: &mounts
+                - {name: shm, mountPath: /dev/shm}
+              resources:
+                limits: {cpu: "4", memory: 32Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            terminationGracePeriodSeconds: 120 # Time for a checkpoint, once the node drains.
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            volumes: *volumes
+            containers:
+              - name: ray
+                image: *image
+                env: *env
+                envFrom: *secrets
+                volumeMounts: *mounts
+                resources:
+                  limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}

@@ -1,0 +1,103 @@
+"""Packs the local files that a command names, so that it can run elsewhere."""
+
+import shutil
+from modulefinder import ModuleFinder
+from pathlib import Path
+from typing import Any
+
+from jobs.commands import find_command
+from jobs.recipe import RecipeSettings, resolve
+from llm.errors import require
+from llm.model.config import PRESETS
+from llm.storage import Location
+
+INPUTS = ("data", "eval_data", "model", "tokenizer", "reward", "chat_template")
+MOST_BYTES = 100 << 20
+
+
+class Shipment:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.requirements: list[str] = []
+        self._room = MOST_BYTES
+        self._shipped: dict[str, str] = {}
+
+    def pack(self, words: list[str]) -> list[str]:
+        """Check the command here, and return it with flags that point at the shipped copies."""
+        require(words[0] not in ("submit", "chat", "report"), f"{words[0]} cannot run as a job")
+        settings = find_command(words[0]).parse([word for word in words[1:] if word != "--json"])
+        out = getattr(settings, "out", "/")
+        require(
+            "://" in out or out.startswith("/"),
+            f"--out {out} would be deleted with the job: give a URI, or a shared mount's full path",
+        )
+        if not isinstance(settings, RecipeSettings):
+            return words + self._redirect(settings, "--", out)
+        stages = resolve(settings, check_inputs=False)
+        flags = [w for s in stages for w in self._redirect(s.settings, f"--{s.command.name}.", out)]
+        recipe = self._ship(settings.recipe) if Path(settings.recipe).is_file() else settings.recipe
+        return [recipe if word == settings.recipe else word for word in words] + flags
+
+    def read_requirements(self, file: Path) -> None:
+        require(file.is_file(), f"{file}: no such file")
+        lines = (
+            line.partition(" #")[0].strip() for line in file.read_text("utf-8-sig").splitlines()
+        )
+        self.requirements = [line for line in lines if line and not line.startswith("#")]
+
+    def _redirect(self, settings: Any, prefix: str, out: str) -> list[str]:
+        flags = []
+        for name in INPUTS:
+            value = getattr(settings, name, None) or []
+            paths = [value] if isinstance(value, str) else value
+            made_there = (f"{out.rstrip('/')}/",)
+            shipped = [
+                path if path in PRESETS or path.startswith(made_there) else self._ship(path)
+                for path in paths
+            ]
+            if shipped != paths:
+                flags += [prefix + name.replace("_", "-"), *shipped]
+        return flags
+
+    def _ship(self, name: str) -> str:
+        """Where the job finds it. What is not here must be a URI, a hub name, or on the cluster."""
+        if name not in self._shipped:
+            self._shipped[name] = self._copy(name)
+        return self._shipped[name]
+
+    def _copy(self, name: str) -> str:
+        text, colon, function = name.rpartition(":") if ".py:" in name else (name, "", "")
+        path = Path(text).expanduser()
+        if "://" in name or not path.exists():
+            return name
+        # A stage's --out stands for its model, without its checkpoints.
+        source = Location.of(path / "model" if (path / "model/config.json").is_file() else path)
+        files = {Path(file.uri): size for file, size in source.files().items()}
+        root = Path(source.uri)
+        if function:
+            files |= {file: file.stat().st_size for file in _imported_neighbours(root)}
+            if (beside := root.with_name("requirements.txt")).is_file():
+                self.read_requirements(beside)
+        if sum(files.values()) > self._room:
+            require(
+                path.is_absolute(),
+                f"{name} takes the inputs over {MOST_BYTES >> 20} MB: put it in object storage",
+            )
+            return name  # The job will check that it is on a shared mount.
+        self._room -= sum(files.values())
+        target = Path(str(len(self._shipped)), Path(Location.of(path).uri).name)
+        for file in files:
+            place = (
+                target.parent / file.relative_to(root.parent)
+                if root.is_file()
+                else target / file.relative_to(root)
+            )
+            (self.folder / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, self.folder / place)
+        return f"./{target}{colon}{function}"
+
+
+def _imported_neighbours(script: Path) -> list[Path]:
+    finder = ModuleFinder(path=[str(script.parent)])
+    finder.run_script(str(script))
+    return [Path(file) for module in finder.modules.values() if (file := vars(module)["__file__"])]

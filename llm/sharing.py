@@ -1,0 +1,54 @@
+"""Whether the other nodes of a cluster see the files that this one sees."""
+
+import os
+import uuid
+from collections.abc import Iterable
+
+from llm import cluster
+from llm.errors import require
+from llm.nodes import live_nodes, node_types
+from llm.storage import Location
+from llm.workers import await_until, gather
+
+JOB_FOLDER = "/runtime_resources/working_dir_files/"
+ADVICE = "use an s3:// or gs:// URI, or a folder that every node mounts"
+
+
+def require_shared(inputs: Iterable[Location], out: Location | None = None) -> None:
+    """Refuse a path that is on this node alone."""
+    if cluster.is_embedded():
+        return
+    paths = {str(place): str(place) for place in inputs if place.is_local}
+    marker = out / f".seen-{uuid.uuid4().hex}" if out and out.is_local else None
+    if marker:  # Another node may have a folder of the same name.
+        require(JOB_FOLDER not in marker.uri, f"--out would be deleted with the job: {ADVICE}")
+        marker.write(b"")
+        paths[str(marker)] = f"--out {out}"
+    try:
+        for path in _missing_elsewhere(list(paths)) if paths else []:
+            require(False, f"{paths[path]} is not on the cluster's other nodes: {ADVICE}")
+    finally:
+        if marker:
+            marker.delete()
+
+
+def _missing_elsewhere(paths: list[str]) -> list[str]:
+    cluster.connect()
+    import ray
+
+    find = ray.remote(num_cpus=0)(lambda: [path for path in paths if not os.path.exists(path)])
+    nodes = live_nodes()
+    here = nodes.pop(ray.get_runtime_context().get_node_id())
+    places = [ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(n, True) for n in nodes]
+    calls = [find.options(scheduling_strategy=place).remote() for place in places]
+    if not calls:  # Have the autoscaler start one, by asking for what this node lacks.
+        types = node_types()
+        if not here.get("CPU") and any(kind.cpus for kind in types):
+            calls = [find.options(num_cpus=1).remote()]
+        elif not here.get("GPU") and any(kind.gpus for kind in types):
+            calls = [find.options(num_gpus=1).remote()]
+    await_until(
+        lambda: not calls or not ray.wait(calls, num_returns=len(calls), timeout=0)[1],
+        lambda: "another node, to see whether it shares this one's files",
+    )
+    return [path for missing in gather(calls) for path in missing]
