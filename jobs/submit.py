@@ -21,8 +21,7 @@ from llm.errors import UserError, require
 from llm.runs import Result
 
 PACKAGES = ("llm", "jobs", "serve")
-# Exits with 0 only on a node that has all the libraries.
-PROBE = "import deepspeed, jinja2, ray.data, ray.serve, rich, safetensors, tokenizers, tyro"
+PROBE = "import sys, importlib.metadata as m; list(map(m.version, sys.argv[1:]))"
 STOP_SECONDS = 120  # Between the SIGTERM of `ray job stop` and its SIGKILL: time to save.
 
 
@@ -98,12 +97,11 @@ def _connect(address: str) -> Any:
 
 def _missing_libraries(client: Any) -> list[str]:
     """None with our image. For a stock Ray image, all of ours, at the versions that are here."""
-    probe = client.submit_job(entrypoint=shlex.join(["python", "-c", PROBE]))
+    needs = [Requirement(line) for line in metadata.requires("raygpt") or [] if "extra" not in line]
+    names = [need.name for need in needs]
+    probe = client.submit_job(entrypoint=shlex.join(["python", "-c", PROBE, *names]))
     status = _await_end(client, probe).driver_exit_code
     client.delete_job(probe)
-    needs = [
-        need for need in map(Requirement, metadata.requires("raygpt") or []) if not need.marker
-    ]
 
     def pinned(need: Requirement) -> str:
         if need.name == "ray":  # Its extras only: the cluster's own version has to stay.

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from llm import cluster
@@ -32,7 +32,7 @@ class Workers:
 
     def describe(self, count: int) -> str:
         each = " and ".join(f"{amount} {name}" for name, amount in self.resources.items())
-        return f"{count} worker{'s' * (count != 1)} with {each} each"
+        return f"{count} workers with {each} each" if count > 1 else f"a worker with {each}"
 
 
 def parse_range(value: int | str, flag: str) -> tuple[int, int]:
@@ -132,7 +132,7 @@ def run_on_worker(workers: Workers, work: Callable[[], T]) -> T:
         return work()
     import ray
 
-    await_room(replace(workers, least=1, most=1))
+    await_room(workers)  # All of them, so that their nodes start together.
     options = {"num_cpus": workers.threads, "num_gpus": int(workers.gpu), "max_calls": 1}
     call = ray.remote(**options)(lambda: work()).remote()
     return gather([call])[0]
@@ -140,7 +140,7 @@ def run_on_worker(workers: Workers, work: Callable[[], T]) -> T:
 
 def await_until(ready: Callable[[], bool], what: Callable[[], str]) -> None:
     began = time.monotonic()
-    next_notice = began + GRACE_SECONDS
+    next_notice = began + 0.5
     while not ready():
         now = time.monotonic()
         require(now - began < MOST_WAIT_SECONDS, f"gave up after an hour of waiting for {what()}")

@@ -148,7 +148,7 @@ def _running_proxy() -> tuple[str, int] | None:
     cluster.connect()
     from ray.serve.context import _get_global_client
 
-    client = _get_global_client(_health_check_controller=True, raise_if_no_controller_running=False)
+    client = _get_global_client(raise_if_no_controller_running=False)
     return client and (client.http_config.host, client.http_config.port)
 
 

@@ -10,6 +10,16 @@ from llm.errors import UserError
 T = TypeVar("T")
 
 
+def start_bookkeeper() -> None:
+    """Call this in the driver, before workers run pipelines.
+
+    Ray Data starts a lasting actor beside its first user, which would keep a GPU node up for ever.
+    """
+    from ray.data._internal.stats import get_or_create_stats_actor
+
+    get_or_create_stats_actor()
+
+
 def map_in_order(
     task: Callable[[int], T], count: int, ahead_bytes: int | None = None
 ) -> Iterator[T]:

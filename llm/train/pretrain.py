@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from llm import cluster
 from llm.console import say
 from llm.data.feeds import WindowFeed
+from llm.data.pipeline import start_bookkeeper
 from llm.data.shards import Shards, TokenStream
 from llm.errors import UserError, require
 from llm.model.config import PRESETS, GPTConfig, preset
@@ -91,6 +93,8 @@ def pretrain(settings: PretrainSettings) -> Result:
         bytes_per_token=held_out.bytes_per_token if examples else None,
         origin=origin,
     )
+    cluster.connect()
+    start_bookkeeper()
     trained, state = train("pretrain", job)
     trained.save(run.out / "model")
     before, after = state["before"], state["after"]

@@ -56,7 +56,7 @@ def await_count(host, name, count):
         lines = host.watcher.log.read_text().split("\n")[:-1]
         return lines and json.loads(lines[-1])[name] == count
 
-    await_until(latest, f"{count} {name}")
+    await_until(latest, f"{count} {name}", 90)
 
 
 def test_workers_come_up_from_zero_for_a_job_and_go_again(host, shards):
@@ -82,7 +82,7 @@ def test_workers_come_up_from_zero_for_a_job_and_go_again(host, shards):
 
 
 def test_replicas_follow_the_load(host, tokenizer):
-    random_model(replace(CONFIG, context=1 << 20), tokenizer).save(
+    random_model(replace(CONFIG, context=1 << 20), replace(tokenizer, chat_template=None)).save(
         Location.of(host.disk / "endless")
     )
     flags = ["--replicas=1:2", "--max-batch=4", "--downscale-after=5"]

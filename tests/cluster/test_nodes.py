@@ -35,10 +35,7 @@ class Cluster:
         flags = ["--head", "--num-cpus=0", f"--dashboard-host={self.head.address}"]
         await_line(self._start_ray(self.head, *flags, **QUICK_DEATHS), "Ray runtime started")
         self.workers = [self.add_worker(), self.add_worker()]
-        make_bucket = (
-            "import pyarrow.fs as fs; fs.S3FileSystem(allow_bucket_creation=True).create_dir('b')"
-        )
-        await_until(lambda: self.user.run("python", "-c", make_bucket).returncode == 0, "S3")
+        await_until(lambda: self.user.run("python", "-c", MAKE_BUCKET).returncode == 0, "S3", 20)
 
     def start_store(self):
         flags = [f"-ip={self.store.address}", "-master.volumeSizeLimitMB=256", "-volume.max=32"]
@@ -78,7 +75,7 @@ def cluster(network):
 
 
 def test_check_passes_on_s3_and_names_a_folder_that_is_not_shared(cluster):
-    passed = cluster.submit("check", "--out", "s3://b/runs", "--workers", 2)
+    passed = cluster.submit("check", "--out", "s3://ours/runs", "--workers", 2)
     assert passed.returncode == 0, passed.stderr
     assert passed.stderr.count("ok   ") == 5
     assert "3 nodes read and wrote" in passed.stderr
@@ -95,8 +92,8 @@ def test_check_passes_on_s3_and_names_a_folder_that_is_not_shared(cluster):
     [
         ("sample-data --out {scratch}/data", {}, "is not on the cluster's other nodes"),
         ("sample-data --out data", {}, "would be deleted with the job"),
-        ("check --out s3://b --workers 3", {}, "has room for 2"),
-        ("check --out s3://b", {"RAY_AUTH_TOKEN": "wrong"}, "set RAY_AUTH_TOKEN"),
+        ("check --out s3://ours --workers 3", {}, "has room for 2"),
+        ("check --out s3://ours", {"RAY_AUTH_TOKEN": "wrong"}, "set RAY_AUTH_TOKEN"),
     ],
     ids=["local out", "relative out", "too many", "wrong token"],
 )
@@ -108,13 +105,13 @@ def test_what_cannot_work_is_refused(cluster, line, environment, message):
 
 
 def test_the_quickstart_survives_lost_nodes_and_is_served(cluster):
-    out, user = "s3://b/quickstart", cluster.user
+    out, user = "s3://ours/quickstart", cluster.user
     (user.disk / "judge.py").write_text(REWARD)
     (user.disk / "scale.py").write_text("FACTOR = 0.1")
-    pretrain = {"steps": 400, "batch-size": 4, "seq-len": 32, "precision": "fp32", "lr": 0.002}
+    pretrain = {"steps": 300, "batch-size": 4, "seq-len": 32, "precision": "fp32", "lr": 0.002}
     settings = {
         "pretrain": pretrain | {"workers": "1:2", "checkpoint-every": 20},
-        "sft": {"steps": 150, "batch-size": 4, "workers": "1:2"},
+        "sft": {"steps": 200, "batch-size": 4, "workers": "1:2"},
         "reward": {"steps": 2},
         "ppo": {"steps": 30, "batch-size": 8, "checkpoint-every": 2, "reward": "judge.py:short"},
         "tour": {"questions": 4},
@@ -133,23 +130,24 @@ def test_the_quickstart_survives_lost_nodes_and_is_served(cluster):
         *flags,
     )
 
-    await_line(job, "pretrain 1/400")
-    await_line(job, "/400  loss", count=2)
+    await_line(job, "pretrain 1/300")
+    user.python(AWAIT_CHECKPOINT.format(out=f"{out}/pretrain"))
     cluster.workers[0].kill()
-    await_line(job, "pretrain: 400 steps on 1 CPU worker,")
+    await_line(job, "pretrain: 300 steps on 1 CPU worker,")
     cluster.replace(cluster.workers[0])
     await_line(job, "there is room for more workers")
-    await_line(job, "pretrain: 400 steps on 2 CPU workers", count=2)
+    await_line(job, "pretrain: 300 steps on 2 CPU workers", count=2)
 
-    await_line(job, "sft 1/150")
+    await_line(job, "sft 1/200")
     leaving = cluster.workers[1]
     cluster.head.python(DRAIN.format(address=leaving.address))
     await_line(job, "a node has notice to drain")
-    await_line(job, "sft: 150 steps on 1 CPU worker,")
+    await_line(job, "sft: 200 steps on 1 CPU worker,")
     leaving.kill()
     cluster.replace(leaving)
 
-    await_line(job, "/30  reward", count=2)
+    await_line(job, "ppo 1/30")
+    user.python(AWAIT_CHECKPOINT.format(out=f"{out}/ppo"))
     for host in cluster.workers:
         host.kill()
     await_line(job, "waiting for 2 workers with 1 CPU each")
@@ -171,13 +169,13 @@ def test_the_quickstart_survives_lost_nodes_and_is_served(cluster):
         "--data",
         f"{out}/prepare",
         "--model=tiny",
-        "--out=s3://b/unbroken",
+        "--out=s3://ours/unbroken",
         *same,
     )
     assert unbroken.returncode == 0, unbroken.stderr
     losses = (
         [row["loss"] for row in cluster.metrics(run)]
-        for run in (f"{out}/pretrain", "s3://b/unbroken")
+        for run in (f"{out}/pretrain", "s3://ours/unbroken")
     )
     np.testing.assert_allclose(*losses, atol=1e-4)
 
@@ -196,10 +194,12 @@ def test_the_quickstart_survives_lost_nodes_and_is_served(cluster):
 
 
 def test_a_read_outlasts_a_restart_of_the_store(cluster):
-    cluster.user.python("from llm.storage import *; Location('s3://b/kept').write(b'still here')")
+    cluster.user.python(
+        "from llm.storage import *; Location('s3://ours/kept').write(b'still here')"
+    )
     cluster.store.kill()
     reader = cluster.user.start(
-        "python", "-c", "from llm.storage import *; print(Location('s3://b/kept').read())"
+        "python", "-c", "from llm.storage import *; print(Location('s3://ours/kept').read())"
     )
     with pytest.raises(Exception, match="timed out"):
         reader.wait(3)
@@ -207,6 +207,17 @@ def test_a_read_outlasts_a_restart_of_the_store(cluster):
     await_line(reader, "still here")
 
 
+MAKE_BUCKET = """
+import os, pyarrow.fs as fs
+s3 = fs.S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], allow_bucket_creation=True)
+s3.create_dir("ours")
+"""
+AWAIT_CHECKPOINT = """
+import time
+from llm.storage import Location
+while not any(file.name == "manifest.json" for file in Location("{out}/checkpoints").files()):
+    time.sleep(0.2)
+"""
 DRAIN = """
 import ray, subprocess
 ray.init("auto")

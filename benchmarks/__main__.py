@@ -1,0 +1,28 @@
+"""python -m benchmarks NAME --data FOLDER [--json]"""
+
+import argparse
+import importlib
+import json
+import tempfile
+from pathlib import Path
+
+NAMES = ("pretrain", "throughput", "shakespeare", "kills")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
+    parser.add_argument("name", choices=NAMES)
+    parser.add_argument(
+        "--data", type=Path, required=True, help="holds gutenberg/ and tinyshakespeare/"
+    )
+    parser.add_argument("--only", nargs="+", help="some of the benchmark's cases")
+    parser.add_argument("--json", action="store_true", help="print the result on one line")
+    arguments = parser.parse_args()
+    benchmark = importlib.import_module(f"benchmarks.{arguments.name}")
+    with tempfile.TemporaryDirectory(prefix="raygpt-") as scratch:
+        result = benchmark.run(arguments.data.resolve(), Path(scratch), arguments.only)
+    print(json.dumps(result, indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()

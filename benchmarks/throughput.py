@@ -1,0 +1,62 @@
+"""Tokens a second and peak memory on GPT-2 124M: ours, ours in a bare loop, and `transformers`."""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Measured, measure, peer, raygpt
+from llm.storage import Location
+from llm.train.journal import read_metrics
+
+JOB = {"steps": 6, "rows": 2}
+WARM_STEPS, ROUNDS = 2, 3
+
+
+def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
+    shards, text = scratch / "shards", data / "tinyshakespeare"
+    measure(
+        raygpt("prepare", data=text, tokenizer="openai-community/gpt2", validation=0, out=shards)
+    )
+    settings = {
+        "data": shards,
+        "model": "gpt2-124m",
+        "optimizer": "adamw",
+        "lr": 1e-4,
+        "compile": True,
+    }
+    runs: dict[str, list[tuple[float, Measured]]] = {}
+    for round_ in range(ROUNDS):
+        out = Location.of(scratch / f"run-{round_}")
+        commands = {
+            # With no wsd decay, no checkpoint falls among the timed steps.
+            "ours": raygpt(
+                "pretrain",
+                **settings,
+                schedule="constant",
+                steps=JOB["steps"],
+                batch_size=JOB["rows"],
+                out=out,
+            ),
+            "bare_loop": [sys.executable, "-m", "benchmarks.bare_loop", json.dumps(JOB)],
+            "transformers": peer("steps.py", JOB),
+        }
+        for name, command in commands.items():
+            measured = measure(command, cache=scratch / "compiled", memory=True)
+            speeds = measured.result.get("speeds") or [
+                row["tokens_per_second"] for row in read_metrics(out)
+            ]
+            runs.setdefault(name, []).append((statistics.median(speeds[WARM_STEPS:]), measured))
+        out.delete()
+
+    results: dict[str, Any] = {
+        name: {
+            "tokens_per_second": sorted(speed for speed, _ in pairs),
+            "largest_process_gb": max(measured.largest_process_gb for _, measured in pairs),
+            "all_processes_gb": max(measured.all_processes_gb for _, measured in pairs),
+        }
+        for name, pairs in runs.items()
+    }
+    ours, bare, theirs = (statistics.median(r["tokens_per_second"]) for r in results.values())
+    return results | {"overhead": 1 - ours / bare, "ratio": ours / theirs}
