@@ -114,7 +114,9 @@ def _missing_libraries(client: Any) -> list[str]:
 def _follow(client: Any, job: str) -> int:
     async def relay() -> None:
         async for text in client.tail_job_logs(job):
-            print(text, end="", file=sys.stderr, flush=True)
+            for line in text.splitlines(keepends=True):  # Ray joins a job's two streams.
+                is_result = line.startswith('{"') and not output.quiet
+                print(line, end="", file=sys.stdout if is_result else sys.stderr, flush=True)
 
     asyncio.run(relay())
     info = _await_end(client, job)

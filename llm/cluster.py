@@ -39,12 +39,14 @@ FOLDER = "RAYGPT_EMBEDDED_RAY"  # Set in every process of an embedded Ray.
 _cleanup = contextlib.ExitStack()
 
 
+def is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 def is_embedded() -> bool:
     """A job's driver is given RAY_ADDRESS, and a program may have connected by itself."""
-    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return FOLDER in os.environ or not (
-        connected or os.environ.get("RAY_ADDRESS", "local") != "local"
-    )
+    elsewhere = is_connected() or os.environ.get("RAY_ADDRESS", "local") != "local"
+    return FOLDER in os.environ or not elsewhere
 
 
 def cores() -> int:

@@ -70,8 +70,12 @@ class Run:
             "started": started_on(settings.out),
             "versions": {name: _version(name) for name in VERSIONED},
         }
-        (out / "config.yaml").write(yaml.safe_dump(config, sort_keys=False).encode())
+        _write_config(out, config)
         return Run(out, None)
+
+    def record(self, name: str, choices: dict[str, Any]) -> None:
+        """Add to config.yaml what could be settled only once the workers were known."""
+        _write_config(self.out, (stored_config(self.out) or {}) | {name: choices})
 
     def finish(self, result: Result) -> Result:
         (self.out / "result.json").write_json(result)
@@ -114,6 +118,10 @@ def differences(
         elif before != value and name not in inputs:
             changes.append(f"{flag} was {before}, and is now {value}")
     return changes
+
+
+def _write_config(out: Location, config: dict[str, Any]) -> None:
+    (out / "config.yaml").write(yaml.safe_dump(config, sort_keys=False).encode())
 
 
 def _values(settings: Any) -> dict[str, Any]:

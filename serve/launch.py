@@ -77,13 +77,13 @@ def endpoint(settings: ServeSettings, passing: bool = False) -> Iterator[Endpoin
     A passing one has a route of its own, and leaves alone whatever else is being served.
     """
     embedded, models = cluster.is_embedded(), _open_models(settings)
-    running = None if embedded else _running_proxy()
+    running = None if embedded and not cluster.is_connected() else _running_proxy()
     host, port = running or (settings.host, _claim_port(settings))
+    _require_key(host if passing else settings.host, settings)
     require(
         passing or not running or running == (settings.host, settings.port),
-        f"Ray Serve already listens on {host}:{port} in this cluster: give that --host and --port",
+        f"Ray Serve already listens on {host}:{port} here: give that --host and --port",
     )
-    _require_key(host, settings)
     application = _bind(settings, models)
     from ray import serve as ray_serve
 
@@ -92,7 +92,7 @@ def endpoint(settings: ServeSettings, passing: bool = False) -> Iterator[Endpoin
     if not running:
         ray_serve.start(http_options={"host": host, "port": port}, logging_config=QUIET)
     try:
-        say(f"waiting for {settings.replicas} replicas to load {', '.join(models)}")
+        say(f"waiting for a replica to load {', '.join(models)}")
         replica = ray_serve.run(
             application, name=name, route_prefix=route or "/", logging_config=QUIET
         )

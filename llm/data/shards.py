@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -62,6 +63,9 @@ def write_manifest(
         "tokens": sum(shard.tokens for shard in shards),
         "dropped": dropped,
     }
+    for file in set(folder.children()) - {folder / shard.file for shard in shards}:
+        if re.fullmatch(r"(train|validation)-\d{5}-\d{3}\.arrow", file.name):
+            file.delete()  # An interrupted run on other data left it.
     tokenizer.save(folder)
     (folder / "manifest.json").write_json(
         {"format": FORMAT, **totals, "shards": [asdict(shard) for shard in shards]}

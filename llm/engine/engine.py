@@ -16,6 +16,7 @@ from llm.model.device import Precision, choose_dtype, local_device
 from llm.model.stored import Model
 
 STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+MOST_WAITING = 512  # Of the requests that `run` takes from a lazy source.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +103,7 @@ class Engine:
         """Yield each request as it finishes. They are taken only as there is room."""
         for request in requests:
             self.add(request)
-            while len(self.scheduler.waiting) > STEP_TOKENS["cpu"]:
+            while len(self.scheduler.waiting) > MOST_WAITING:
                 yield from (request for request in self.step() if request.finish)
         while self.busy:
             yield from (request for request in self.step() if request.finish)

@@ -1,5 +1,6 @@
 """A model at rest: its config, its tokenizer, and weights that are read when they are asked for."""
 
+import zlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -102,7 +103,8 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        return f"{fingerprint(self.files)}-{self.tokenizer.fingerprint}"
+        template = zlib.crc32(str(self.tokenizer.chat_template).encode())
+        return f"{fingerprint(self.files)}-{self.tokenizer.fingerprint}-{template:08x}"
 
     @property
     def files_to_share(self) -> list[Location]:

@@ -49,6 +49,8 @@ def iterate(roles: Roles, prompts: list[Prompt], settings: PPOSettings, step: in
     with _timed(row, "learn"):
         minibatches = _minibatches(_annotate(episodes, notes), settings, step)
         updates = roles.learn(minibatches, settings.lr_scale(step))
+    learned = [update for update in updates if np.isfinite(update["grad_norm"])]
+    require(learned, f"no update of step {step} was finite: lower --lr")
     with _timed(row, "sync"):
         roles.sync_weights()
 
@@ -58,9 +60,10 @@ def iterate(roles: Roles, prompts: list[Prompt], settings: PPOSettings, step: in
         "kl": log_ratios.sum() / len(episodes),
         "entropy": -review.log_probs.mean(),
         "length": lengths.mean(),
+        "skipped": len(updates) - len(learned),
         "unfinished": unfinished.mean(),
         "rollout_gap": np.abs(sampled - review.log_probs).mean(),
-    } | {name: np.mean([update[name] for update in updates]) for name in updates[0]}
+    } | {name: np.mean([update[name] for update in learned]) for name in learned[0]}
     return row | {name: float(value) for name, value in figures.items()}
 
 
@@ -81,7 +84,6 @@ def drive(job: PPOJob, data: Dataset[Prompt], watch: Watch) -> None:
         for step in range(start + 1, settings.total_steps + 1):
             prompts = [data.train[index] for index in order.batches(step - 1, step)[0]]
             row = iterate(roles, prompts, settings, step)
-            require(np.isfinite(row["kl"]), f"the policy diverged at step {step}: lower --lr")
             last = step == settings.total_steps
             if settings.evaluates_at(step):
                 state["after"], samples = _evaluate(roles, data.held_out)

@@ -41,10 +41,8 @@ def ppo(settings: PPOSettings) -> Result:
     )
     data = load_dataset(files, eval_files, Encoder(policy.tokenizer, room, today).prompt)
 
-    longest = max(len(prompt.ids) for prompt in data.train + data.held_out) + settings.max_tokens
-    mean_size = (
-        sum(len(prompt.ids) for prompt in data.train) / len(data.train) + settings.max_tokens
-    )
+    sizes = [len(prompt.ids) + settings.max_tokens for prompt in data.train + data.held_out]
+    longest, mean_size = max(sizes), sum(sizes) / len(sizes)
     settings = _settle(replace(settings, seq_len=limit), policy).sized(len(data.train), mean_size)
     settings = settings.evaluating(min(len(data.held_out), HELD_OUT_EPISODES) // 4)
 
@@ -63,6 +61,7 @@ def ppo(settings: PPOSettings) -> Result:
     larger = max(policy.config, critic.config, key=count_parameters)
     work = workload(larger, longest, -(-settings.step_examples // workers.least), tokens, hardware)
     plan = make_plan(settings, larger, work, workers, hardware)
+    run.record("plan", plan.choices)
     policy_rates = rates_for(settings, policy.config)
     critic_rates = rates_for(replace(settings, lr=settings.critic_lr), critic.config)
     job = PPOJob(

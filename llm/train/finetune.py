@@ -101,12 +101,14 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
     if run.result:
         return run.result
 
+    plan = make_plan(settings, model.config, work, workers)
+    run.record("plan", plan.choices)
     prompts = [sequence.tokens[: sequence.picks[0] + 1].tolist() for sequence, *_ in data.held_out]
     job = Job(
         settings,
         run.out,
         model,
-        make_plan(settings, model.config, work, workers),
+        plan,
         rates_for(settings, model.config),
         task.objective,
         ExampleFeed(data.train, settings.step_examples, settings.seed),

@@ -39,9 +39,8 @@ class Job:
     flops_per_token: float
     sample_prompts: list[list[int]] = field(default_factory=list)
     bytes_per_token: float | None = None  # Of the held-out text.
-    origin: tuple[Location, Location] | None = (
-        None  # Another run, and its checkpoint to go on from.
-    )
+    # Another run, and its checkpoint to go on from.
+    origin: tuple[Location, Location] | None = None
 
 
 class Listener(Protocol):

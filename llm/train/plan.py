@@ -43,12 +43,24 @@ class Plan:
         """What fits the fewest workers fits more."""
         return replace(self, sharding=replace(self.sharding, workers=count))
 
+    @property
+    def choices(self) -> dict[str, object]:
+        return {
+            "workers": [self.workers.least, self.workers.most],
+            "zero": self.sharding.zero,
+            "precision": "bf16" if self.hardware.dtype == torch.bfloat16 else "fp32",
+            "micro_batch_tokens": self.micro_batch_tokens,
+            "recompute": self.recompute,
+            "offload": self.sharding.offload,
+            "compile": self.compile,
+        }
+
     def __str__(self) -> str:
         hardware, count = self.hardware, self.sharding.workers
         parts = [
             f"{count} {'GPU' if hardware.cuda else 'CPU'} worker" + "s" * (count > 1),
             f"ZeRO {self.sharding.zero}",
-            "bf16" if hardware.dtype == torch.bfloat16 else "fp32",
+            str(self.choices["precision"]),
             f"{self.micro_batch_tokens:,} tokens a pass",
             *["recomputed activations"] * self.recompute,
             *["offloaded optimizer"] * self.sharding.offload,

@@ -78,6 +78,7 @@ def pretrain(settings: PretrainSettings) -> Result:
 
     work = Workload(length, length, tokens, ragged=False)
     plan = make_plan(settings, model.config, work, workers)
+    run.record("plan", plan.choices)
     say(f"pretrain: {count_parameters(model.config):,} parameters, {work.tokens:,} tokens")
     job = Job(
         settings,

@@ -21,6 +21,7 @@ FREE = (
     "checkpoint_every",
     "keep_checkpoints",
     "wandb",
+    "chat_template",  # The model's fingerprint covers its contents.
 )
 
 

@@ -68,6 +68,8 @@ def supervise(
             watch = Watch(workers, await_room(workers, interrupted.is_set), interrupted)
             try:
                 attempt(watch)
+                if interrupted.is_set():
+                    raise KeyboardInterrupt
                 if final := list_checkpoints(out).get(steps):
                     return Model.open(str(final)), (final / "manifest.json").read_json()["state"]
             except (TrainingFailedError, ray.exceptions.RayError) as error:

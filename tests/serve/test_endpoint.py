@@ -8,16 +8,17 @@ from contextlib import ExitStack
 from dataclasses import replace
 from urllib.parse import urlsplit
 
+import grpc
 import openai
+import psutil
 import pytest
 import torch
 
 from llm.chat import Renderer
-from llm.errors import UserError
 from llm.messages import Conversation
 from llm.storage import Location
 from serve.launch import KEY_VARIABLE, ServeSettings, endpoint
-from tests.helpers import CONFIG, CPU, outputs_of, random_model, user
+from tests.helpers import CONFIG, CPU, outputs_of, random_model, raygpt, user
 
 pytestmark = pytest.mark.slow
 ASK = {"model": "chat", "messages": [user("Hello")], "max_tokens": 20, "seed": 1}
@@ -168,12 +169,27 @@ def test_clients_that_hang_up_free_their_blocks(live, stream):
 
 def test_an_open_address_needs_a_key_and_a_taken_port_is_named(live, model_folder, monkeypatch):
     monkeypatch.delenv(KEY_VARIABLE)
-    for place, message in [
-        ({"host": "0.0.0.0", "port": 0}, KEY_VARIABLE),
-        ({"port": urlsplit(live.url).port}, "in use"),
-    ]:
-        with (
-            pytest.raises(UserError, match=message),
-            endpoint(ServeSettings(model=[model_folder], **place)),
-        ):
-            pass
+    places = {
+        KEY_VARIABLE: ["--host=0.0.0.0", "--port=0"],
+        "in use": ["--port", urlsplit(live.url).port],
+    }
+    for message, flags in places.items():
+        refused = raygpt("serve", "--model", model_folder, *flags)
+        assert refused.returncode == 2
+        assert message in refused.stderr
+
+
+def test_each_of_our_ports_is_on_loopback_or_wants_the_token(live):
+    listening = {
+        (socket_.laddr.ip.removeprefix("::ffff:"), socket_.laddr.port)
+        for process in psutil.Process().children(recursive=True)
+        if process.status() != psutil.STATUS_ZOMBIE
+        for socket_ in process.net_connections()
+        if socket_.status == psutil.CONN_LISTEN
+    }
+    assert ("127.0.0.1", urlsplit(live.url).port) in listening
+    for port in [port for address, port in listening if address != "127.0.0.1"]:
+        with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            with pytest.raises(grpc.RpcError) as refusal:
+                channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=10)
+            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
