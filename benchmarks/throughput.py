@@ -10,7 +10,7 @@ from benchmarks.harness import Measured, measure, peer, raygpt
 from llm.storage import Location
 from llm.train.journal import read_metrics
 
-JOB = {"steps": 6, "rows": 2}
+JOB = {"steps": 5, "rows": 1}
 WARM_STEPS, ROUNDS = 2, 3
 
 

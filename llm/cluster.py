@@ -29,6 +29,7 @@ EMBEDDED_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, it keeps Ray on loopback.
     "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # By default, Ray's own housekeeping would outrank the training.
     "RAY_enable_metrics_collection": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
     "NCCL_SOCKET_IFNAME": "lo",

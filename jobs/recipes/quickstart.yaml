@@ -21,7 +21,7 @@ sft:
   data: "{out}/sample-data/conversations.jsonl"
   eval-data: "{out}/sample-data/conversations-held-out.jsonl"
   optimizer: muon
-  lr: 0.004
+  lr: 0.003
   epochs: 1
   batch-size: 64
   workers: 2

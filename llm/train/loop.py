@@ -54,7 +54,7 @@ class Loop:
     def __init__(self, job: Job, group: Group, listener: Listener) -> None:
         self._job, self._group, self._listener = job, group, listener
         self._settings, self._leads = job.settings, group.rank == 0
-        self._peak = measure_peak_flops(local_device(), job.plan.hardware.dtype) * group.size
+        self._peak = 0.0
         self._learner = Learner(job.model, job.plan, job.rates, job.settings.clip, group)
         self._checkpoints = Checkpoints(
             job.out, {"model": self._learner}, job.settings.keep_checkpoints
@@ -112,6 +112,9 @@ class Loop:
         job, scale, began = self._job, self._settings.lr_scale(step), time.perf_counter()
         metrics = self._learner.step(examples, job.objective, scale)
         speed = metrics["tokens"] / (time.perf_counter() - began)
+        if not self._peak or step.bit_count() == 1:  # Now and then, as start-up disturbs it.
+            peak = measure_peak_flops(local_device(), job.plan.hardware.dtype)
+            self._peak = max(self._peak, peak * self._group.size)
         row: Row = {"step": step, **metrics, "lr": scale * (job.rates.muon or job.rates.adamw)}
         row |= {"tokens_per_second": speed, "utilisation": speed * job.flops_per_token / self._peak}
         if not math.isfinite(metrics["grad_norm"]):

@@ -12,9 +12,9 @@ from torch.optim.adamw import adamw
 
 from llm.model.memory import is_hidden_matrix
 
-BETAS, EPSILON, MOMENTUM = (0.9, 0.95), 1e-10, 0.95
-# Keller Jordan's quintic. It drives singular values to near 1, not to 1 exactly.
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+BETAS, EPSILON = (0.9, 0.95), 1e-10
+# Odd quintics. Each is the closest to 1 over what the last one leaves, starting from [0.01, 1.02].
+NEWTON_SCHULZ = [(7.9428, -22.2885, 15.8246), (3.588, -2.5848, 0.4894), (2.6611, -1.9139, 0.4195)]
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class PiecewiseOptimizer(torch.optim.Optimizer):
             [piece.weight.new_full((), self.updates) for piece in pieces],
             fused=True,
             amsgrad=False,
-            beta1=BETAS[0],
+            beta1=min(BETAS[0], momentum_at(self.updates)) if self.rates.muon else BETAS[0],
             beta2=BETAS[1],
             lr=self.rates.adamw * self.scale,
             weight_decay=weight_decay,
@@ -127,8 +127,9 @@ class PiecewiseOptimizer(torch.optim.Optimizer):
 
     def _direction(self, piece: Piece) -> Tensor:
         """Update the momentum, and look ahead along it, as Nesterov does."""
-        momentum = piece.moments["momentum"].lerp_(piece.gradient, 1 - MOMENTUM)
-        return piece.gradient.lerp_(momentum, MOMENTUM).to(self.device, self.dtype)
+        kept = momentum_at(self.updates)
+        momentum = piece.moments["momentum"].lerp_(piece.gradient, 1 - kept)
+        return piece.gradient.lerp_(momentum, kept).to(self.device, self.dtype)
 
     def _move(self, piece: Piece, update: Tensor) -> None:
         rate, (rows, columns) = (self.rates.muon or 0) * self.scale, piece.shape
@@ -137,12 +138,20 @@ class PiecewiseOptimizer(torch.optim.Optimizer):
         piece.weight.add_(update.to(piece.flat.device), alpha=-rate * max(1, rows / columns) ** 0.5)
 
 
+def momentum_at(updates: int) -> float:
+    """From 0.8 up to 0.95. Early gradients go stale fast, as the model changes so quickly."""
+    return min(0.95, 1 - 30 / max(updates, 150))
+
+
 def orthogonalise(matrix: Tensor) -> Tensor:
     """The same singular vectors, with singular values near 1."""
     tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = x / x.norm().clamp(min=1e-20)
-    for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if tall else x
+    x = matrix / matrix.norm().clamp(min=1e-20)
+    for index, (a, b, c) in enumerate(NEWTON_SCHULZ):
+        gram = x.T @ x if tall else x @ x.T
+        if index == 0:  # Its norm bounds the singular values more tightly, which saves two steps.
+            bound = 1.02 * gram.norm().clamp(min=1e-20)
+            gram, x = gram / bound, x * bound.rsqrt()
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.addmm(x, x, factor, beta=a) if tall else torch.addmm(x, factor, x, beta=a)
+    return x

@@ -25,8 +25,8 @@ from llm.train.plan import Workload, make_plan
 from llm.train.settings import FREE, Training
 from llm.workers import request_workers
 
-MUON_LR = 0.02
-ADAMW_SHARE = 0.5  # Of Muon's rate, for the other parameters of a model of the base width.
+MUON_LR = 0.012
+ADAMW_SHARE = 1.0  # Of Muon's rate, for the other parameters of a model of the base width.
 BASE_WIDTH = 384
 
 

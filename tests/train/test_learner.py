@@ -19,11 +19,12 @@ from llm.storage import Location
 from llm.train.checkpoint import Checkpoints, list_checkpoints
 from llm.train.learner import Learner
 from llm.train.objectives import NEXT_TOKEN, PREFERENCE
-from llm.train.optimizer import BETAS, EPSILON, MOMENTUM, Rates, orthogonalise
+from llm.train.optimizer import BETAS, EPSILON, Rates, momentum_at, orthogonalise
 from llm.train.plan import Plan
 from llm.workers import Workers
 from tests.helpers import CONFIG, CPU, outputs_of
 
+MOMENTUM = momentum_at(0)
 ADAMW, MUON, CLIP = Rates(1e-3, None, 0.1), Rates(1e-3, 0.02, 0.1), 0.5
 
 
@@ -66,7 +67,8 @@ def plain_training(model, rates, steps):
     groups = [{"params": set(gpt.parameters()) - set(matrices), "weight_decay": 0}]
     groups = [groups[0] | {"params": list(groups[0]["params"])}]
     groups += [] if rates.muon else [{"params": matrices}]
-    adamw = torch.optim.AdamW(groups, rates.adamw, BETAS, EPSILON, rates.weight_decay)
+    betas = (MOMENTUM, BETAS[1]) if rates.muon else BETAS
+    adamw = torch.optim.AdamW(groups, rates.adamw, betas, EPSILON, rates.weight_decay)
     momenta, history = [torch.zeros_like(matrix) for matrix in matrices], []
     for step in range(steps):
         logits = torch.cat([outputs_of(gpt, s.tokens)[s.picks] for (s,) in batch(step)])
@@ -107,9 +109,9 @@ def test_any_layout_gives_the_plain_update(on_workers, model, zero, options, rat
             metrics = learner.step(share(batch(step), group), NEXT_TOKEN, 1.0)
             history.append((metrics["loss"], metrics["grad_norm"]))
             if step == 0:  # The momentum is now a known share of the gradient.
-                scales = {1: 1 - MOMENTUM, 2: 1 - BETAS[0]}
+                scale = 1 - (MOMENTUM if rates.muon else BETAS[0])
                 spans = [
-                    (p.name, p.start, p.moments["momentum"] / scales[len(p.moments)])
+                    (p.name, p.start, p.moments["momentum"] / scale)
                     for p in learner.optimizer.pieces
                 ]
         return history, spans, weights_of(learner)

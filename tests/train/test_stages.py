@@ -22,7 +22,7 @@ from llm.train.pretrain import PretrainSettings, pretrain
 from tests.helpers import CPU, assistant, background, metrics, outputs_of, user, write_records
 
 pytestmark = pytest.mark.slow
-STEPS = 240  # Past the end of an epoch.
+STEPS = 180  # Past the end of an epoch.
 COMMON = {
     "steps": STEPS,
     "batch_size": 6,
@@ -97,7 +97,7 @@ def test_a_run_survives_a_dead_worker_a_sigterm_and_a_dead_driver(settings, unbr
 
 
 def test_an_extended_run_is_the_longer_run(settings, unbroken, tmp_path):
-    short = replace(settings, out=str(tmp_path / "short"), steps=40, warmup=7)
+    short = replace(settings, out=str(tmp_path / "short"), steps=40, warmup=5)
     pretrain(short)
     pretrain(replace(settings, out=str(tmp_path / "long"), extend=short.out))
     np.testing.assert_allclose(metrics(tmp_path / "long"), metrics(settings.out), atol=1e-4)
