@@ -1,6 +1,7 @@
 """The `raygpt` command line."""
 
 import argparse
+import io
 import json
 import signal
 import sys
@@ -21,6 +22,8 @@ To see the whole path in a few minutes: raygpt run quickstart --out runs/quickst
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(run(sys.argv[1:]))
     except (UserError, OSError) as error:  # The second is a full disk, say, or a store's refusal.

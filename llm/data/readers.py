@@ -75,7 +75,8 @@ def read_records(file: Location) -> Iterator[Record]:
         require(
             isinstance(value, dict), f"{origin}: a record must be an object, not {_kind(value)}"
         )
-        yield Record(value, origin)
+        # A spreadsheet's "Prompt" is "prompt" too.
+        yield Record({name.lower(): item for name, item in value.items()} | value, origin)
 
 
 def text_field(fields: dict[str, Any], name: str) -> str:
@@ -154,10 +155,12 @@ def _csv(file: Location) -> Iterator[tuple[int, Any]]:
     with _open_text(file) as stream:
         header = stream.readline()
         delimiter = "\t" if _format(file) == ".tsv" else max(",;\t", key=header.count)
-        rows = csv.reader(itertools.chain([header], stream), delimiter=delimiter, strict=True)
+        spaced = f"{delimiter} " in header  # Otherwise a value's first space is part of it.
+        lines = itertools.chain([header], stream)
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         try:
             names = [name.strip() for name in next(rows, [])]
-            for row in filter(any, rows):
+            for row in (row for row in rows if "".join(row).strip()):
                 require(
                     len(row) == len(names),
                     f"{file}:{rows.line_num}: {len(row)} values, but the header has {len(names)}",

@@ -19,6 +19,7 @@ SAVED = {
     "lines.json": LINES.encode(),
     "array.json": json.dumps(RECORDS, indent=2).encode(),
     "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "typed.csv": 'Id, Text\n1, "one, ""two"""\n  \n2, "thrée\nfour\u2028five"\n3, 007'.encode(),
     "excel.csv": '\ufefftext\r\n"one, ""two"""\r\n"thrée\nfour\u2028five"\r\n007\r\n'.encode(),
 }
 
