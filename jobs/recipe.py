@@ -1,6 +1,7 @@
 """`raygpt run`: a YAML file of stages, each of which takes up where the last left off."""
 
 import dataclasses
+import re
 import shlex
 from dataclasses import dataclass, field
 from importlib import resources
@@ -13,11 +14,13 @@ from rich.table import Table
 from jobs.commands import Command, find_command
 from llm.console import output, say
 from llm.errors import UserError, require
+from llm.hub import looks_like_hub_name
 from llm.runs import Result
 from llm.storage import Location
 from llm.workers import request_workers
 
 SHIPPED = resources.files("jobs") / "recipes"
+INPUTS = ("data", "eval_data", "model", "tokenizer", "reward", "chat_template")
 # For each command, the settings that default to the --out of the latest of some earlier stages.
 WRITERS = ("pretrain", "sft", "ppo")
 HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -69,7 +72,10 @@ def resolve(settings: RecipeSettings, check_inputs: bool = True) -> list[Stage]:
             recipe[name] = {
                 k: v for k, v in recipe[name].items() if k not in ("steps", "epochs", "tokens")
             }
-        recipe[name][setting.replace("-", "_")] = shlex.split(value)
+        try:
+            recipe[name][setting.replace("-", "_")] = shlex.split(value)
+        except ValueError as error:
+            raise UserError(f"--set {override}: {error}. Use --{key} VALUE instead") from None
 
     stages: list[Stage] = []
     for name, given in recipe.items():
@@ -136,13 +142,17 @@ def _flags(command: Command, values: dict[str, Any], out: str) -> list[str]:
 
 
 def _check_inputs(stage: Stage, out: str) -> None:
-    for name in ("data", "eval_data"):
+    for name in INPUTS:
         value = getattr(stage.settings, name, None) or []
-        for path in [value] if isinstance(value, str) else value:
+        for given in [value] if isinstance(value, str) else value:
+            path = re.sub(r"(\.py):\w+$", r"\1", given)
             place = Location.of(path)
-            to_come = place.uri.startswith(f"{Location.of(out)}/")
+            if place.uri.startswith(f"{Location.of(out)}/") or place.is_file() or place.is_folder():
+                continue
+            named = name in ("model", "tokenizer", "reward") and path == given
             require(
-                to_come or place.is_file() or place.is_folder(),
+                (named and looks_like_hub_name(path))
+                or (name, path) == ("chat_template", "default"),
                 f"{stage.command.name}: {path}: no such file or folder",
             )
 

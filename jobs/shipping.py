@@ -1,17 +1,16 @@
 """Packs the local files that a command names, so that it can run elsewhere."""
 
+import ast
 import shutil
-from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
 from jobs.commands import find_command
-from jobs.recipe import RecipeSettings, resolve
-from llm.errors import require
+from jobs.recipe import INPUTS, RecipeSettings, resolve
+from llm.errors import UserError, require
 from llm.model.config import PRESETS
 from llm.storage import Location
 
-INPUTS = ("data", "eval_data", "model", "tokenizer", "reward", "chat_template")
 MOST_BYTES = 100 << 20
 
 
@@ -26,9 +25,9 @@ class Shipment:
         """Check the command here, and return it with flags that point at the shipped copies."""
         require(words[0] not in ("submit", "chat", "report"), f"{words[0]} cannot run as a job")
         settings = find_command(words[0]).parse([word for word in words[1:] if word != "--json"])
-        out = getattr(settings, "out", "/")
+        out = getattr(settings, "out", None)
         require(
-            "://" in out or out.startswith("/"),
+            out is None or "://" in out or out.startswith("/"),
             f"--out {out} would be deleted with the job: give a URI, or a shared mount's full path",
         )
         if not isinstance(settings, RecipeSettings):
@@ -45,12 +44,12 @@ class Shipment:
         )
         self.requirements = [line for line in lines if line and not line.startswith("#")]
 
-    def _redirect(self, settings: Any, prefix: str, out: str) -> list[str]:
+    def _redirect(self, settings: Any, prefix: str, out: str | None) -> list[str]:
         flags = []
         for name in INPUTS:
             value = getattr(settings, name, None) or []
             paths = [value] if isinstance(value, str) else value
-            made_there = (f"{out.rstrip('/')}/",)
+            made_there = (f"{out.rstrip('/')}/",) if out else ()
             shipped = [
                 path if path in PRESETS or path.startswith(made_there) else self._ship(path)
                 for path in paths
@@ -97,7 +96,17 @@ class Shipment:
         return f"./{target}{colon}{function}"
 
 
-def _imported_neighbours(script: Path) -> list[Path]:
-    finder = ModuleFinder(path=[str(script.parent)])
-    finder.run_script(str(script))
-    return [Path(file) for module in finder.modules.values() if (file := vars(module)["__file__"])]
+def _imported_neighbours(script: Path) -> set[Path]:
+    """The script, and the files and folders beside it that it imports, directly or not."""
+    files = [script]
+    for file in files:
+        try:
+            nodes = list(ast.walk(ast.parse(file.read_bytes())))
+        except SyntaxError as error:
+            raise UserError(f"{file}:{error.lineno}: {error.msg}") from None
+        names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+        names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module]
+        for top in {name.partition(".")[0] for name in names}:
+            found = [*script.parent.glob(f"{top}.py"), *script.parent.glob(f"{top}/**/*.py")]
+            files += [path for path in found if path not in files]
+    return set(files)

@@ -17,6 +17,8 @@ from unittest import mock
 
 import psutil
 
+from llm.errors import require
+
 # Ray reads these when it is imported, so it is best imported after `prepare_environment`.
 ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -46,7 +48,7 @@ def is_connected() -> bool:
 
 def is_embedded() -> bool:
     """A job's driver is given RAY_ADDRESS, and a program may have connected by itself."""
-    elsewhere = is_connected() or os.environ.get("RAY_ADDRESS", "local") != "local"
+    elsewhere = is_connected() or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
     return FOLDER in os.environ or not elsewhere
 
 
@@ -76,6 +78,10 @@ def connect() -> None:
     if is_embedded():
         _start_embedded(quiet)
     else:
+        require(
+            "://" not in os.environ["RAY_ADDRESS"],
+            "RAY_ADDRESS is a URL. To run there, use `raygpt submit`; to run here, unset it",
+        )
         _cleanup.callback(ray.shutdown)
         ray.init(**quiet)
     if threading.current_thread() is threading.main_thread():

@@ -15,9 +15,7 @@ def locate(name: str, hub_files: list[str], revision: str | None = None) -> Loca
     folder = Location.of(name)
     if folder.is_folder():
         return folder / "model" if (folder / "model").is_folder() else folder
-    # A mistyped path is not sent to the hub.
-    hub_like = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-    require(hub_like and not os.path.exists(name.split("/")[0]), f"{name}: no such model folder")
+    require(looks_like_hub_name(name), f"{name}: no such model folder")
 
     import huggingface_hub  # Slow to import, and most models are local.
 
@@ -29,6 +27,13 @@ def locate(name: str, hub_files: list[str], revision: str | None = None) -> Loca
         reason = str(error).splitlines()[0]
         raise UserError(f"{name} is no folder, and the hub did not give it: {reason}") from None
     return Location.of(path)
+
+
+def looks_like_hub_name(name: str) -> bool:
+    """A mistyped path is not sent to the hub."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not os.path.exists(
+        name.split("/")[0]
+    )
 
 
 def hub_source(folder: Location) -> tuple[str, str] | None:

@@ -89,7 +89,10 @@ def improvement(measure: str, before: float | None, after: float | None) -> Resu
 
 def stored_config(out: Location) -> dict[str, Any] | None:
     file = out / "config.yaml"
-    config = yaml.safe_load(file.read()) if file.is_file() else None
+    try:
+        config = yaml.safe_load(file.read()) if file.is_file() else None
+    except yaml.YAMLError:  # It is another tool's.
+        return None
     ours = isinstance(config, dict) and {"command", "settings", "inputs"} <= config.keys()
     return config if ours else None
 

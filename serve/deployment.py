@@ -36,3 +36,8 @@ class Replica:
 
     def describe(self) -> dict[str, dict[str, Any]]:
         return {name: served.describe() for name, served in self._models.items()}
+
+    def check_health(self) -> None:
+        """Ray Serve replaces a replica if this raises."""
+        if not all(served.worker.healthy for served in self._models.values()):
+            raise RuntimeError("an engine keeps failing")

@@ -43,7 +43,14 @@ class EngineWorker:
         self._open = 0
         self._orders: queue.SimpleQueue[tuple[Request, _Caller | None]] = queue.SimpleQueue()
         self._callers: dict[Request, _Caller] = {}  # Only the engine's thread touches this.
-        threading.Thread(target=self._work, daemon=True).start()
+        self._failures = 0  # In a row.
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        """A GPU's error can stick, and then only a new process helps."""
+        return self._thread.is_alive() and self._failures < 3
 
     def admit(self, requests: list[Request]) -> None:
         for request in requests:
@@ -93,7 +100,9 @@ class EngineWorker:
                 mail = [
                     (self._callers[request], self._read(request)) for request in self.engine.step()
                 ]
+                self._failures = 0
             except Exception as error:  # The requests at hand fail, and later ones get their turn.
+                self._failures += 1
                 logger.exception("the engine failed")
                 mail = [
                     (c, ApiError(500, f"the engine failed: {error}"))

@@ -38,7 +38,7 @@ def test_a_run_that_saved_nothing_can_be_tried_with_other_settings(tmp_path):
 
 @pytest.mark.parametrize("name", ["config.yaml", "tokenizer.json", "metrics.jsonl"])
 def test_the_users_own_files_are_not_overwritten(tmp_path, name):
-    (tmp_path / name).write_text("mine")
+    (tmp_path / name).write_text("a: !mine")
     with pytest.raises(UserError, match="would overwrite"):
         reopen(tmp_path)
-    assert (tmp_path / name).read_text() == "mine"
+    assert (tmp_path / name).read_text() == "a: !mine"

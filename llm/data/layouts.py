@@ -26,7 +26,7 @@ def conversation_of(fields: Fields) -> tuple[Conversation, int]:
     """The whole conversation, and the index from which its assistant turns are learned."""
     context = _context(fields)
     answer = next((name for name in ANSWER_FIELDS if fields.get(name) is not None), None)
-    if "messages" in fields or "conversations" in fields:
+    if fields.get("messages") or fields.get("conversations"):
         return Conversation.parse(context, fields.get("tools")), 0
     if answer is None:
         raise UserError(f"no answer: expected one of {list(ANSWER_FIELDS)}, found {list(fields)}")
@@ -71,11 +71,11 @@ def _context(fields: Fields) -> list[Message]:
     if name is None:
         raise UserError(f"no prompt: expected one of {list(PROMPT_FIELDS)}, found {list(fields)}")
     turns = _turns(fields, name, "user")
-    if name == "instruction":  # Alpaca calls the rest "input", and Dolly "context".
+    if isinstance(fields[name], str):  # Alpaca calls the rest "input", and Dolly "context".
         more = [text_field(fields, key) for key in ("input", "context") if fields.get(key)]
-        turns = [{"role": "user", "content": "\n\n".join([text_field(fields, name), *more])}]
-    if fields.get("system"):
-        turns = [{"role": "system", "content": text_field(fields, "system")}, *turns]
+        turns = [{"role": "user", "content": "\n\n".join([fields[name], *more])}]
+    if system := next((key for key in ("system", "system_prompt") if fields.get(key)), None):
+        turns = [{"role": "system", "content": text_field(fields, system)}, *turns]
     return turns
 
 

@@ -25,9 +25,14 @@ class MicroBatch:
 
 
 def split(examples: List[Example], budget: int) -> list[List[Example]]:
-    """Micro-batches' worth of examples, each of about `budget` tokens at most."""
-    parts = -(-sum(map(count_tokens, examples)) // budget)
-    return [part for part in stretches(examples, parts) if part]
+    """Micro-batches' worth of examples. Only a lone example can exceed `budget` tokens."""
+    total = sum(map(count_tokens, examples))
+    if total <= budget or len(examples) == 1:
+        return [examples] if examples else []
+    parts = stretches(examples, -(-total // budget))
+    if max(map(len, parts)) == len(examples):
+        parts = [examples[:1], examples[1:]]
+    return [piece for part in parts for piece in split(part, budget)]
 
 
 def stretches(examples: List[Example], parts: int) -> list[List[Example]]:

@@ -19,6 +19,7 @@ from llm.storage import Location
 
 COMPRESSION = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+QUOTING = "A value that starts with a quote must be quoted itself, with its own quotes doubled"
 PART_CHARS = 1 << 20
 MAX_RECORD_CHARS = 1 << 28
 
@@ -167,7 +168,7 @@ def _csv(file: Location) -> Iterator[tuple[int, Any]]:
                 )
                 yield rows.line_num, dict(zip(names, row, strict=True))
         except csv.Error as error:
-            raise UserError(f"{file}:{rows.line_num}: not valid CSV: {error}") from None
+            raise UserError(f"{file}:{rows.line_num}: not valid CSV: {error}. {QUOTING}") from None
 
 
 def _parquet(file: Location) -> Iterator[tuple[int, Any]]:

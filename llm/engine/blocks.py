@@ -23,8 +23,8 @@ class BlockPool:
         return len(self._blank) + len(self._idle)
 
     def reuse_prefix(self, request: Request) -> None:
-        """Give a new request the blocks that already hold its start, short of its last token."""
-        for digest in _digests(request, len(request.tokens) - 1):
+        """Give a new request the blocks that hold its start already, leaving it a token to run."""
+        for digest in _digests(request, request.pending - 1):
             if (block := self._by_digest.get(digest)) is None:
                 break
             self._idle.pop(block, None)

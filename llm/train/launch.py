@@ -75,7 +75,7 @@ def _follow(job: Job, watch: Watch, show: Callable[[Row], None]) -> None:
 
 def _fit(job: Job, mailbox: Any) -> None:
     import ray
-    from ray.train import RunConfig, ScalingConfig
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     class Trainer(DataParallelTrainer):  # type: ignore[misc]
@@ -93,6 +93,7 @@ def _fit(job: Job, mailbox: Any) -> None:
 
         _work(ray.get(parcel), mailbox)
 
+    once = FailureConfig(controller_failure_limit=0)  # The supervisor retries, with a new count.
     with tempfile.TemporaryDirectory(prefix="raygpt-") as unused:  # We keep our own checkpoints.
         Trainer(
             work,
@@ -101,7 +102,7 @@ def _fit(job: Job, mailbox: Any) -> None:
                 use_gpu=workers.gpu,
                 resources_per_worker=workers.resources,
             ),
-            run_config=RunConfig(storage_path=unused),
+            run_config=RunConfig(storage_path=unused, failure_config=once),
         ).fit()
 
 

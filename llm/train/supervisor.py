@@ -15,7 +15,7 @@ from llm.storage import Location
 from llm.train.checkpoint import list_checkpoints
 from llm.workers import Workers, await_room, reserve
 
-ATTEMPTS = 3  # From the same checkpoint, not counting those that lost a node.
+ATTEMPTS = 3  # From the same checkpoint, not counting those that lost a node or their room.
 SETTLE_SECONDS = 5  # Nodes come in bunches, and each restart takes time.
 
 
@@ -61,6 +61,7 @@ def supervise(
     cluster.connect()
     import ray
     from ray.train import TrainingFailedError
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError as StartupTimeout
 
     failed_at: list[int] = []
     with stop_request("saving a checkpoint; interrupt again to stop at once") as interrupted:
@@ -74,7 +75,8 @@ def supervise(
                     return Model.open(str(final)), (final / "manifest.json").read_json()["state"]
             except (TrainingFailedError, ray.exceptions.RayError) as error:
                 saved = max(list_checkpoints(out), default=0)
-                failed_at += [saved] if watch.nodes <= live_nodes().keys() else []
+                no_room = isinstance(getattr(error, "controller_failure", None), StartupTimeout)
+                failed_at += [] if no_room or watch.nodes - live_nodes().keys() else [saved]
                 if failed_at.count(saved) >= ATTEMPTS:
                     raise
                 reason = [line for line in str(error).splitlines() if line.strip()][-1]

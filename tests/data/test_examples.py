@@ -14,7 +14,8 @@ CONVERSATIONS = [
     {"conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": "3"}]},
     {"instruction": "Add these.", "input": "1 2", "output": "3"},
     {"instruction": "Add these.", "context": "1 2", "response": "3"},
-    {"prompt": QUESTION, "completion": "3"},
+    {"question": "Add these.", "context": "1 2", "answer": "3"},
+    {"prompt": QUESTION, "completion": "3", "messages": None},
     {"prompt": [user(QUESTION)], "completion": [assistant("3")]},
 ]
 PAIRS = [

@@ -119,3 +119,11 @@ def test_what_could_never_run_is_refused_and_the_limit_itself_runs(model):
         engine_for(model, cache_tokens=32).add(Request([1] * 32, Sampling()))
     (request,) = engine.run([Request([1] * 190, Sampling())])
     assert (len(request.response), request.finish) == (2, "length")
+
+
+@pytest.mark.parametrize("most", [0, 1])
+def test_a_repeated_prompt_of_any_length_still_runs(model, most):
+    engine = engine_for(model)
+    for length in [*range(1, 36)] * 2:
+        (request,) = engine.run([Request(list(range(length)), Sampling(max_tokens=most))])
+        assert len(request.response) == most

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import time
@@ -37,6 +38,8 @@ def test_stages_hand_over_and_flags_beat_the_recipe():
     ("text", "message"),
     [
         ("sft: {model: a, data: missing.jsonl}", "sft: missing.jsonl: no such file"),
+        ("ppo: {model: a, data: /, reward: 'missing.py:f'}", "ppo: missing.py: no such file"),
+        ("sft: {model: ./nope, data: /}", "sft: ./nope: no such file"),
         ("sft:\n  lr: 1\n  lr: 2", "lr comes twice"),
         ("stf: {}", "the nearest is 'sft'"),
         ("sft: [", "not valid YAML"),
@@ -58,6 +61,8 @@ def test_an_unknown_key_names_the_nearest(capsys):
 @pytest.mark.slow
 def test_the_quickstart_runs_with_no_compiler_and_is_then_skipped(tmp_path):
     (tools := tmp_path / "bin").mkdir()
+    for name in ("bash", "sh", "uname"):  # Ray starts its workers through a shell.
+        (tools / name).symlink_to(shutil.which(name))
     brief = [f"--{stage}.steps=2" for stage in ("pretrain", "sft", "reward", "ppo")]
     line = ["run", "quickstart", "--out", tmp_path / "out", *brief, "--tour.questions=4", "--json"]
     bare = {name: value for name, value in os.environ.items() if name not in ("CC", "CXX")}

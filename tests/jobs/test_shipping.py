@@ -12,7 +12,6 @@ def shipment(tmp_path, monkeypatch):
     files = {
         "my talks.jsonl": "{}",
         "code/judge.py": "import json\nfrom helpers import scale",
-        "code/helpers/__init__.py": "",
         "code/helpers/scale.py": "",
         "code/private.py": "PASSWORD = 1",
         "code/requirements.txt": "# Judging\nsympy>=1  # for sums\n",
@@ -47,7 +46,7 @@ def test_a_job_finds_its_inputs_and_gets_nothing_else(shipment, words, monkeypat
         for p in [*settings.data, code, f"{settings.model}/config.json"]
     )
     shipped = {file.name for file in shipment.folder.rglob("*.*")} - {"recipe.yaml"}
-    assert shipped == {"my talks.jsonl", "config.json", "judge.py", "__init__.py", "scale.py"}
+    assert shipped == {"my talks.jsonl", "config.json", "judge.py", "scale.py"}
     assert shipment.requirements == ["sympy>=1"]
 
 
@@ -62,3 +61,8 @@ def test_a_large_local_input_is_refused(shipment, monkeypatch):
         Shipment(shipment.folder).pack(
             ["sft", "--data=my talks.jsonl", "--model=a/b", "--out=s3://b"]
         )
+
+
+def test_a_full_path_is_shipped_for_a_command_with_no_out(shipment, tmp_path):
+    words = ["eval", "--model=a/b", "--data", str(tmp_path / "home/my talks.jsonl")]
+    assert (shipment.folder / shipment.pack(words)[-1]).is_file()

@@ -34,3 +34,11 @@ def test_micro_batches_keep_the_order_and_waste_little():
     for part in parts:
         real = sum(map(count_tokens, part))
         assert real <= pack(part, CPU).tokens.numel() < 1.06 * real
+
+
+@pytest.mark.parametrize("budget", [1, 60, 100, 300])
+def test_no_micro_batch_of_several_examples_exceeds_the_budget(budget):
+    examples = [(Sequence.scored(row),) for seed in range(20) for row in ragged(seed)]
+    parts = split(examples, budget)
+    assert sum(map(len, parts)) == len(examples)
+    assert all(len(part) == 1 or sum(map(count_tokens, part)) <= budget for part in parts)
