@@ -40,9 +40,10 @@ def state_bytes(config: GPTConfig, sharding: Sharding, itemsize: int, muon: bool
     moments = 8 * count - (4 * count_in_matrices(config) if muon else 0)
     if zero == 0:  # Its weights are their own fp32 master.
         return {"weights": 4 * count, "gradients": 4 * count, "optimizer": moments}
+    whole_gradients = (4 if itemsize == 4 else 6) * count  # bf16 ones stay beside the sums.
     return {
         "weights": itemsize * count // (sharding.workers if zero == 3 else 1),
-        "gradients": 4 * count // (sharding.workers if zero >= 2 else 1),
+        "gradients": whole_gradients if zero == 1 else 4 * count // sharding.workers,
         "optimizer": 0 if sharding.offload else (4 * count + moments) // sharding.workers,
     }
 

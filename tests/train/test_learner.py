@@ -256,16 +256,18 @@ def test_a_workers_state_is_what_the_formula_says(on_workers, tokenizer, zero):
             gc.collect()
             tensors = [o for o in gc.get_objects() if issubclass(type(o), torch.Tensor)]
             tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
-            return {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+            return {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}
 
         before, sizes = held(), []
         with mock.patch("llm.train.zero.BUCKET_ELEMENTS", 1 << 14):
             learner = learner_for(model, group, zero, dtype=torch.bfloat16)
-        step = learner.zero.step  # Gradients are whole just before it.
-        learner.zero.step = lambda: (
-            sizes.append(sum(held().values()) - sum(before.values())),
-            step(),
-        )
+        step = learner.zero.step
+
+        def measure_and_step():  # The gradients are whole just before it.
+            sizes.append(sum(s.nbytes() for at, s in held().items() if at not in before))
+            step()
+
+        learner.zero.step = measure_and_step
         for index in range(2):
             learner.step(batch(index, [9]), NEXT_TOKEN, 1.0)
         return sizes[-1]
