@@ -89,7 +89,8 @@ def _connect(address: str) -> Any:
         return JobSubmissionClient(address)
     except AuthenticationError:
         raise UserError(
-            f"{address} refuses us: set RAY_AUTH_TOKEN to the cluster's token"
+            f"{address} refuses us: set RAY_AUTH_TOKEN to the cluster's token, or "
+            "RAY_AUTH_MODE=disabled if it has none"
         ) from None
     except (OSError, RuntimeError) as error:
         raise UserError(f"no Jobs API answers at {address}: {error}") from None

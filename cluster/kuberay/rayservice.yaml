@@ -14,16 +14,10 @@ spec:
           replicas: "1:8"
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token, secretName: raygpt-token}
     enableInTreeAutoscaling: true
     autoscalerOptions:
       idleTimeoutSeconds: 300 # Long enough for workers to stay between a recipe's stages.
-      envFrom: &secrets
-        # RAY_AUTH_TOKEN, the object store's keys, HF_TOKEN and RAYGPT_API_KEY: see docs/cluster.md.
-        - secretRef: {name: raygpt}
-      env: &env
-        - {name: RAY_AUTH_MODE, value: token}
-        - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "120"}
-        - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
     headGroupSpec:
       serviceType: ClusterIP # Reach it with kubectl port-forward.
       rayStartParams:
@@ -49,8 +43,11 @@ spec:
           containers:
             - name: ray
               image: &image REGISTRY/raygpt:0.1.0
-              env: *env
-              envFrom: *secrets
+              env: &env
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "120"}
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
+              envFrom: &secrets # The store's keys, HF_TOKEN and RAYGPT_API_KEY: see docs/cluster.md.
+                - secretRef: {name: raygpt}
               volumeMounts: &mounts
                 - {name: shm, mountPath: /dev/shm}
               resources:

@@ -74,9 +74,7 @@ def test_a_kuberay_cluster_is_private_and_starts_with_no_gpu(kind):
     assert spec["headGroupSpec"]["serviceType"] == "ClusterIP"
     assert "gpu" not in json.dumps(spec["headGroupSpec"])
     assert all(group["minReplicas"] == 0 for group in spec["workerGroupSpecs"])
-    for group in [spec["headGroupSpec"], *spec["workerGroupSpecs"]]:
-        (container,) = group["template"]["spec"]["containers"]
-        assert {"name": "RAY_AUTH_MODE", "value": "token"} in container["env"]
+    assert spec["authOptions"]["mode"] == "token"
 
 
 def test_the_job_and_the_service_give_valid_settings():
