@@ -18,12 +18,12 @@ VOCAB_SIZE, LENGTH, PEER_BATCH = 4096, 256, 16
 class Case:
     preset: str
     tokens: str  # The length of our run. All else is at its default.
-    peer_lr: float  # The best of the sweep in docs/benchmarks.md.
+    peer_lr: float  # docs/benchmarks.md says how far each has been swept.
     peer_muon: bool = False
 
 
 CASES = {
-    "12m": Case("12m", "700K", 2e-3),
+    "12m": Case("12m", "750K", 2e-3),
     "25m": Case("25m", "750K", 1e-3),
     "12m-muon": Case("12m", "750K", 4e-3, peer_muon=True),
 }

@@ -62,10 +62,8 @@ def check(settings: CheckSettings) -> Result:
     folder, found = Location.of(settings.out) / f"check-{uuid.uuid4().hex[:8]}", {}
     cluster.connect()
     count, tokenizer = await_room(workers), new_tokenizer([], vocab_size=512)
-    model, hardware = (
-        Model.new(preset("tiny", tokenizer.size), tokenizer, 0),
-        probe_hardware(workers, "fp32"),
-    )
+    model = Model.new(preset("tiny", tokenizer.size), tokenizer, 0)
+    hardware = probe_hardware(workers, "fp32")
     work = Workload(len(IDS), len(IDS), 0, ragged=False)
     plan = make_plan(Training(out="", zero=3), model.config, work, workers, hardware).on(count)
 

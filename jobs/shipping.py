@@ -85,14 +85,11 @@ class Shipment:
             return name  # The job will check that it is on a shared mount.
         self._room -= sum(files.values())
         target = Path(str(len(self._shipped)), Path(Location.of(path).uri).name)
+        base, copy = (root.parent, target.parent) if root.is_file() else (root, target)
         for file in files:
-            place = (
-                target.parent / file.relative_to(root.parent)
-                if root.is_file()
-                else target / file.relative_to(root)
-            )
-            (self.folder / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, self.folder / place)
+            place = self.folder / copy / file.relative_to(base)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, place)
         return f"./{target}{colon}{function}"
 
 

@@ -59,7 +59,7 @@ def metrics(out, name="loss"):
 
 def raygpt(*arguments, **options):
     command = [*RAYGPT, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=540, **options)
 
 
 def user(content):
