@@ -50,6 +50,9 @@ class Zero:
             dist_init_required=False,
         )[0]
 
+        if sharding.zero == 0 and group.size == 1:  # It would copy every gradient out and back.
+            self._engine.enable_backward_allreduce = False
+
         pieces = [
             Piece(name, shapes[name], *self._locate(parameter, shapes[name].numel(), group.rank))
             for name, parameter in model.named_parameters()
