@@ -1,10 +1,12 @@
 import json
 import subprocess
 import sys
+import time
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from llm.model.attention import PackedAttention
@@ -79,3 +81,20 @@ def background(*arguments):
             yield process
         finally:
             process.kill()
+
+
+def living(processes, named=""):
+    """Those that still run. Any of them may end while it is looked at."""
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            found += [process] * (alive and named in "".join(process.cmdline()[:1]))
+    return found
+
+
+def await_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -19,7 +19,17 @@ from llm.evals.perplexity import EvalSettings, evaluate
 from llm.model.stored import Model
 from llm.train.finetune import FinetuneSettings, sft, train_reward
 from llm.train.pretrain import PretrainSettings, pretrain
-from tests.helpers import CPU, assistant, background, metrics, outputs_of, user, write_records
+from tests.helpers import (
+    CPU,
+    assistant,
+    await_until,
+    background,
+    living,
+    metrics,
+    outputs_of,
+    user,
+    write_records,
+)
 
 pytestmark = pytest.mark.slow
 STEPS = 180  # Past the end of an epoch.
@@ -78,18 +88,18 @@ def test_a_run_survives_a_dead_worker_a_sigterm_and_a_dead_driver(settings, unbr
         return psutil.Process(process.pid).children(recursive=True)
 
     with background(*command, "--workers=2", "--zero=3", "--checkpoint-every=5") as driver:
-        next(p for p in await_progress(driver) if "RayTrainWorker" in p.cmdline()[0]).kill()
+        living(await_progress(driver), "RayTrainWorker")[0].kill()
         time.sleep(1)
         family = await_progress(driver)
         driver.send_signal(signal.SIGTERM)
         assert driver.wait() == 130
         assert "restarting from the last checkpoint" in driver.stderr.read()
         assert saved() == len(metrics(tmp_path))
-        assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        await_until(lambda: not living(family), seconds=5)
     with background(*command, "--workers=2", "--zero=1", "--checkpoint-every=1") as driver:
         family = await_progress(driver)
         driver.kill()
-        psutil.wait_procs([p for p in family if "RayTrainWorker" in p.cmdline()[0]], timeout=20)
+        await_until(lambda: not living(family, "RayTrainWorker"))
     assert saved() < STEPS
 
     pretrain(replace(settings, out=str(tmp_path), zero=2, micro_batch_tokens=100))
