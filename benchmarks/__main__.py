@@ -6,14 +6,17 @@ import json
 import tempfile
 from pathlib import Path
 
-NAMES = ("pretrain", "throughput", "shakespeare", "kills")
+NAMES = ("pretrain", "throughput", "shakespeare", "kills", "serve", "int8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
     parser.add_argument("name", choices=NAMES)
     parser.add_argument(
-        "--data", type=Path, required=True, help="holds gutenberg/ and tinyshakespeare/"
+        "--data",
+        type=Path,
+        required=True,
+        help="the data sets, as docs/benchmarks.md lays them out",
     )
     parser.add_argument("--only", nargs="+", help="some of the benchmark's cases")
     parser.add_argument("--json", action="store_true", help="print the result on one line")

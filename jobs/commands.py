@@ -56,6 +56,7 @@ COMMANDS = {
         Command("generate", "jobs.terminal:generate", "Continue a text"),
         Command("chat", "jobs.terminal:chat", "Talk to a model in the terminal"),
         Command("serve", "serve.launch:serve", "Serve models behind an OpenAI-compatible endpoint"),
+        Command("export", "jobs.export:export", "Write a Hugging Face folder, or a GGUF file"),
         Command("submit", "jobs.submit:submit", "Run any command on a cluster, as a Ray job"),
         Command("check", "jobs.check:check", "Try a cluster's storage, network and devices"),
         Command("report", "jobs.report:report", "Draw runs' curves on one HTML page"),

@@ -27,7 +27,10 @@ HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
     "prepare": {"tokenizer": ("tokenizer",)},
     "pretrain": {"data": ("prepare",)},
     "ppo": {"model": WRITERS, "reward": ("reward",)},
-    **{name: {"model": WRITERS} for name in ("sft", "reward", "eval", "generate", "chat", "serve")},
+    **{
+        name: {"model": WRITERS}
+        for name in ("sft", "reward", "eval", "generate", "chat", "serve", "export")
+    },
 }
 
 

@@ -8,10 +8,10 @@ from llm.chat import Renderer
 from llm.console import console, output, say
 from llm.engine.engine import Engine, EngineSettings
 from llm.engine.request import Request, Sampling
+from llm.engine.runner import EnginePrecision
 from llm.engine.text import SAMPLING_DEFAULTS, default_sampling, stream_text
 from llm.errors import UserError
 from llm.messages import Conversation, Message
-from llm.model.device import Precision
 from llm.model.stored import Model
 from llm.runs import Result
 from llm.sharing import require_shared
@@ -31,8 +31,8 @@ class WritingSettings:
     min_p: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    precision: Precision = "auto"
-    """auto computes in bf16 where the hardware does."""
+    precision: EnginePrecision = "auto"
+    """auto computes in bf16 where the hardware does. int8 is faster, and a little less exact."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,8 @@ from llm.data.layouts import prompt_of
 from llm.data.readers import find_files, read_records
 from llm.messages import Message
 from llm.runs import Result, improvement
-from serve.launch import KEY_VARIABLE, ServeSettings, endpoint
+from serve.launch import KEY_VARIABLE, endpoint
+from serve.settings import ServeSettings
 
 SHOWN = 4
 

@@ -78,9 +78,8 @@ class Renderer:
         for index in turns:
             prompt_text = self._render(conversation.before(index), open_turn=True)
             prompt = self.tokenizer.encode_markup(prompt_text)
-            answer = self._answer_ids(
-                prompt_text, prompt, self._answer_text(messages[index], index)
-            )
+            text = self.answer_text(messages[index], conversation.options, index)
+            answer = self._answer_ids(prompt_text, prompt, text)
             continues = sequences and prompt[: len(sequences[-1].ids)] == sequences[-1].ids
             weights = sequences.pop().weights if continues else []
             weights += [0.0] * (len(prompt) - len(weights)) + [1.0] * len(answer)
@@ -95,16 +94,16 @@ class Renderer:
         token = self.tokenizer.spellings.search(after)
         return token[0] if token else str(self.tokenizer.settings["eos_token"])
 
-    def _answer_text(self, message: Message, index: int) -> str:
+    def answer_text(self, message: Message, options: dict[str, Any], index: int = 1) -> str:
         """What the model must write for this message, up to its end of turn.
 
         It is rendered after a stand-in question: some templates move the system text to the last
         question, so that a real conversation does not start with its own prompt.
         """
-        question = {"role": "user", "content": "?"}
-        exchange = Conversation([question, message])
+        question = Conversation([{"role": "user", "content": "?"}], options=options)
+        exchange = question.then(message)
         self._refuse_drops(exchange, open_turn=False, first_index=index - 1)
-        prompt = self._render(Conversation([question]), open_turn=True)
+        prompt = self._render(question, open_turn=True)
         whole = self._render(exchange, open_turn=False)
         require(whole.startswith(prompt), "the chat template's answers do not follow its prompts")
         return whole[len(prompt) :].rsplit(self.end_of_turn, 1)[0] + self.end_of_turn
@@ -143,10 +142,12 @@ class Renderer:
         # An assistant may write added tokens that are not special, such as <think>.
         messages = [self._hide(m, m["role"] == "assistant") for m in conversation.messages]
         tools = self._hide(conversation.tools, special_only=False) or None
+        ours = {"messages": messages, "tools": tools, "add_generation_prompt": open_turn}
+        for name in conversation.options.keys() & (ours | self._variables):
+            raise UserError(f"chat_template_kwargs cannot set {name}")
         try:
-            return self._template.render(
-                messages=messages, tools=tools, add_generation_prompt=open_turn, **self._variables
-            )
+            options = self._hide(conversation.options, special_only=False)
+            return self._template.render(options | ours | self._variables)
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(f"the model's chat template refuses this: {error}") from None
 

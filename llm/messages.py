@@ -1,7 +1,7 @@
 """OpenAI's messages and tools, checked and put in the form that chat templates expect."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llm.errors import UserError, require
@@ -15,18 +15,23 @@ PASSED_THROUGH = ("name", "tool_call_id", "reasoning_content", "weight")
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # chat_template_kwargs
 
     @staticmethod
-    def parse(messages: Any, tools: Any = None) -> "Conversation":
+    def parse(messages: Any, tools: Any = None, options: Any = None) -> "Conversation":
         require(isinstance(messages, list) and messages, "messages must be a list, and not empty")
         require(isinstance(tools, list | None), "tools must be a list")
+        require(isinstance(options, dict | None), "chat_template_kwargs must be an object")
         for index, tool in enumerate(tools or []):
             _function(tool, f"tools[{index}]")
         parsed = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        return Conversation(parsed, tools or [])
+        return Conversation(parsed, tools or [], options or {})
 
     def before(self, index: int) -> "Conversation":
-        return Conversation(self.messages[:index], self.tools)
+        return replace(self, messages=self.messages[:index])
+
+    def then(self, message: Message) -> "Conversation":
+        return replace(self, messages=[*self.messages, message])
 
 
 def _message(raw: Any, where: str) -> Message:

@@ -113,6 +113,11 @@ class Tokenizer:
         return int(max(self._standard.get_vocab().values())) + 1
 
     @cached_property
+    def longest_token(self) -> int:
+        """In characters. It bounds how much text so many tokens can hold."""
+        return max(map(len, self._standard.get_vocab()))
+
+    @cached_property
     def eos_id(self) -> int:
         return int(self._standard.token_to_id(self.settings["eos_token"]))
 

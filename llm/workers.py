@@ -25,6 +25,7 @@ class Workers:
     most: int
     gpu: bool
     threads: int
+    room: int = 1  # For how many the cluster has room, at its largest.
 
     @property
     def resources(self) -> dict[str, float]:
@@ -70,7 +71,8 @@ def fit(wanted: int | str, types: list[NodeType], flag: str, place: str = "clust
     )
     most = min(most, room(1))
     widest = 1 if gpu else max(kind.cpus for kind in types)
-    return Workers(least, most, gpu, max(n for n in range(1, widest + 1) if room(n) >= most))
+    threads = max(n for n in range(1, widest + 1) if room(n) >= most)
+    return Workers(least, most, gpu, threads, room(threads))
 
 
 @contextmanager

@@ -2,101 +2,151 @@
 
 import asyncio
 import hmac
+import json
+import logging
 import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from fastapi import Depends, FastAPI
 from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse, Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
-from llm.chat import Renderer
-from llm.engine.request import Request
-from llm.engine.text import default_sampling
-from llm.errors import UserError, require
-from llm.messages import Conversation
-from serve.protocol import MOST_BODY_BYTES, MOST_CHOICES, ApiError, Body, ChatBody, CompletionBody
-from serve.replies import ChatReply, CompletionReply, Reply
+from llm.errors import UserError
+from serve.metrics import Metrics
+from serve.protocol import MOST_BODY_BYTES, ApiError, Body, ChatBody, CompletionBody
+from serve.routing import opening_of
+from serve.served import Served, choose
 from serve.worker import EngineWorker
 
 B = TypeVar("B", bound=Body)
+HUNG_UP = 499
+logger = logging.getLogger("raygpt.requests")
 
 
-class Served:
-    """One model, under its name."""
+@dataclass(frozen=True)
+class Service:
+    """What the routes work with."""
 
-    def __init__(self, name: str, worker: EngineWorker) -> None:
-        self.name, self.worker = name, worker
-        self._tokenizer = tokenizer = worker.engine.model.tokenizer
-        self._renderer = None if tokenizer.chat_template is None else Renderer(tokenizer)
-        self._defaults = default_sampling(worker.engine.model)
+    versions: list[Served]
+    worker: EngineWorker
+    metrics: Metrics
+    scrape: Callable[[], Awaitable[bytes]]  # Every replica's metrics.
+    api_key: str | None
+    log_prompts: bool
 
-    def chat(self, body: ChatBody) -> Reply:
-        if self._renderer is None:
-            raise UserError(f"{self.name} has no chat template: use /v1/completions")
-        prompt = self._renderer.prompt(Conversation.parse(body.messages))
-        return ChatReply(body, self.name, self._tokenizer, self._requests(body, [prompt]))
-
-    def complete(self, body: CompletionBody) -> Reply:
-        require(
-            len(body.prompts) * (body.n or 1) <= MOST_CHOICES,
-            f"a request has at most {MOST_CHOICES} choices, over all its prompts",
-        )
-        prompts = [
-            self._tokenizer.encode_prompt(p) if isinstance(p, str) else p for p in body.prompts
-        ]
-        return CompletionReply(body, self.name, self._tokenizer, self._requests(body, prompts))
-
-    def describe(self) -> dict[str, Any]:
-        pool = self.worker.engine.pool
-        sampling = {name: value for name, value in self._defaults.items() if name != "stop_ids"}
-        return {"blocks": pool.total, "used_blocks": pool.total - pool.free, "sampling": sampling}
-
-    def _requests(self, body: Body, prompts: list[list[int]]) -> list[Request]:
-        settings = [body.sampling(self._defaults, choice) for choice in range(body.n or 1)]
-        return [Request(prompt, sampling) for prompt in prompts for sampling in settings]
-
-
-def build_api(models: dict[str, Served], api_key: str | None) -> FastAPI:
-    api, started = FastAPI(openapi_url=None), int(time.time())
-
-    async def authorise(http: HttpRequest) -> None:
-        given = http.headers.get("authorization", "")
-        if api_key and not hmac.compare_digest(given.encode(), f"Bearer {api_key}".encode()):
+    def authorise(self, http: HttpRequest) -> None:
+        given = http.headers.get("authorization", "").encode()
+        if self.api_key and not hmac.compare_digest(given, f"Bearer {self.api_key}".encode()):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
-    def find(name: str | None) -> Served:
-        if len(models) == 1:  # Clients insist on a name, and there is no doubt which is meant.
-            return next(iter(models.values()))
-        if name not in models:
-            raise ApiError(
-                404, f"no model {name!r}; the models are {list(models)}", "model_not_found"
-            )
-        return models[name]
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(served.version.name for served in self.versions))
+
+    def find(self, body: Body) -> Served:
+        """By name or by version. Clients insist on a name, so any finds a model that is alone."""
+        found = [s for s in self.versions if body.model in (s.version.name, s.version.label)]
+        if not found and len(self.names) > 1:
+            message = f"no model {body.model!r}; the models are {self.names}"
+            raise ApiError(404, message, "model_not_found")
+        found = found or self.versions
+        return choose(found, body.user or opening_of(vars(body))) if found[1:] else found[0]
+
+
+class Exchange(Response):
+    """One completion, from its body to its line in the log. However it ends, its work stops."""
+
+    def __init__(self, service: Service, http: HttpRequest, kind: type[Body]) -> None:
+        super().__init__()
+        self._service, self._http, self._kind = service, http, kind
+        self._line: dict[str, Any] = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": http.headers.get("x-request-id") or str(uuid.uuid4()),
+            "status": HUNG_UP,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, line = time.monotonic(), self._line
+        try:
+            await self._answer(lambda response: response(scope, receive, send))
+        except (ApiError, UserError) as error:
+            refusal = await _refuse(self._http, error)
+            line["status"] = refusal.status_code
+            await refusal(scope, receive, send)
+        finally:
+            self._service.metrics.count_request(line.get("version", ""), line["status"])
+            logger.info(json.dumps(line | {"seconds": round(time.monotonic() - began, 3)}))
+
+    async def _answer(self, respond: Callable[[Response], Awaitable[None]]) -> None:
+        service, line = self._service, self._line
+        service.authorise(self._http)
+        service.worker.require_room()
+        body = await _read(self._http, self._kind)
+        served = service.find(body)
+        line["version"] = served.version.label
+        if service.log_prompts:
+            line |= body.model_dump(include={"messages", "prompt"})
+        reply, order = await asyncio.to_thread(served.prepare, body)
+        service.worker.start(order)
+        try:
+            if body.stream:
+                events = reply.events(order.updates())
+                await respond(StreamingResponse(events, media_type="text/event-stream"))
+            else:
+                await respond(JSONResponse(await reply.whole(order.updates())))
+        except ApiError as error:
+            reply.failure = error
+            raise
+        finally:
+            service.worker.close(order)
+            line |= {"usage": reply.usage()} | ({"status": 200} if reply.complete else {})
+            if reply.failure:
+                line |= {"status": reply.failure.status, "error": str(reply.failure)}
+
+
+def build_api(service: Service) -> FastAPI:
+    api, started = FastAPI(openapi_url=None), int(time.time())
+    guarded = [Depends(service.authorise)]
+    listed = {"object": "model", "created": started, "owned_by": "raygpt"}
+
+    @api.post("/v1/chat/completions")
+    async def chat(http: HttpRequest) -> Response:
+        return Exchange(service, http, ChatBody)
+
+    @api.post("/v1/completions")
+    async def complete(http: HttpRequest) -> Response:
+        return Exchange(service, http, CompletionBody)
 
     @api.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
-    @api.get("/v1/models", dependencies=[Depends(authorise)])
+    @api.get("/metrics", dependencies=guarded)
+    async def metrics() -> Response:
+        return Response(await service.scrape(), media_type=CONTENT_TYPE_LATEST)
+
+    @api.get("/v1/models", dependencies=guarded)
     async def list_models() -> dict[str, Any]:
-        common = {"object": "model", "created": started, "owned_by": "raygpt"}
-        return {"object": "list", "data": [{"id": name} | common for name in models]}
+        return {"object": "list", "data": [await describe_model(name) for name in service.names]}
 
-    @api.post("/v1/chat/completions", dependencies=[Depends(authorise)])
-    async def chat(http: HttpRequest) -> Response:
-        body = await _read(http, ChatBody)
-        served = find(body.model)
-        return await _respond(served, body, await asyncio.to_thread(served.chat, body))
+    @api.get("/v1/models/{name:path}", dependencies=guarded)
+    async def describe_model(name: str) -> dict[str, Any]:
+        versions = {
+            s.version.label: s.version.weight for s in service.versions if s.version.name == name
+        }
+        if not versions:
+            raise ApiError(404, f"no model {name!r}", "model_not_found")
+        return {"id": name, **listed, "versions": versions}
 
-    @api.post("/v1/completions", dependencies=[Depends(authorise)])
-    async def complete(http: HttpRequest) -> Response:
-        body = await _read(http, CompletionBody)
-        served = find(body.model)
-        return await _respond(served, body, await asyncio.to_thread(served.complete, body))
-
-    for kind in (ApiError, UserError, HTTPException):
+    for kind in (ApiError, HTTPException):
         api.add_exception_handler(kind, _refuse)
     return api
 
@@ -113,14 +163,6 @@ async def _read(http: HttpRequest, kind: type[B]) -> B:
         first = error.errors()[0]
         message = first["msg"].removeprefix("Value error, ")
         raise UserError(": ".join([*map(str, first["loc"][:1]), message])) from None
-
-
-async def _respond(served: Served, body: Body, reply: Reply) -> Response:
-    served.worker.admit(reply.requests)
-    updates = served.worker.run(reply.requests, body.stops)
-    if body.stream:
-        return StreamingResponse(reply.events(updates), media_type="text/event-stream")
-    return JSONResponse(await reply.whole(updates))
 
 
 async def _refuse(http: HttpRequest, error: Exception) -> Response:

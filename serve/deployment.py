@@ -1,43 +1,69 @@
 """The Ray Serve deployment: the routes in front of an engine for each model."""
 
+import gc
+import logging
+import sys
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 
-from llm.engine.engine import Engine, EngineSettings
+from llm.engine.engine import Engine
+from llm.engine.request import Request, Sampling
 from llm.model.device import tune_host
-from llm.model.stored import Model
-from serve.api import Served, build_api
+from serve.api import Service, build_api, logger
+from serve.metrics import Metrics, exposition
+from serve.served import Served
+from serve.settings import ServeSettings, Version
 from serve.worker import EngineWorker
-
-MOST_WAITING = 1024  # Sequences, for each model, beside those that run.
 
 
 @serve.ingress()
 class Replica:
     def __init__(
-        self, models: dict[str, Model], settings: EngineSettings, threads: int, api_key: str | None
+        self, versions: list[Version], settings: ServeSettings, threads: int, api_key: str | None
     ) -> None:
-        tune_host(threads)
-        self._api_key = api_key
-        self._models = {
-            name: Served(
-                name,
-                EngineWorker(
-                    Engine(model, settings, 1 / len(models)), settings.max_batch + MOST_WAITING
-                ),
-            )
-            for name, model in models.items()
-        }
+        self._context = serve.get_replica_context()
+        worker = EngineWorker(settings.max_batch + settings.max_waiting)
+        metrics, served = Metrics(self._context.replica_id.unique_id), []
+        worker.call(partial(tune_host, threads))
+        for version in versions:
+            engine = worker.call(partial(_warm_engine, version, settings, len(versions)))
+            served.append(Served(version, engine, metrics.meter(version.label, engine)))
+        self._service = Service(
+            served, worker, metrics, self._scrape, api_key, settings.log_prompts
+        )
+        log = (
+            logging.FileHandler(settings.log) if settings.log else logging.StreamHandler(sys.stderr)
+        )
+        logger.handlers, logger.propagate = [log], False
+        logger.setLevel(logging.INFO)
+        gc.freeze()  # Or a full collection would stall every stream for a moment.
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_api(self._models, self._api_key)
+        return build_api(self._service)
 
-    def describe(self) -> dict[str, dict[str, Any]]:
-        return {name: served.describe() for name, served in self._models.items()}
+    async def describe(self) -> dict[str, dict[str, Any]]:
+        return {served.version.label: served.describe() for served in self._service.versions}
+
+    async def collect(self) -> Any:
+        return self._service.metrics.collect()
 
     def check_health(self) -> None:
         """Ray Serve replaces a replica if this raises."""
-        if not all(served.worker.healthy for served in self._models.values()):
+        if not self._service.worker.healthy:
             raise RuntimeError("an engine keeps failing")
+
+    async def _scrape(self) -> bytes:
+        everyone = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
+        answers = await everyone.broadcast("collect").results_async(return_exceptions=True)
+        return exposition(answer for answer in answers if isinstance(answer, list))
+
+
+def _warm_engine(version: Version, settings: ServeSettings, sharers: int) -> Engine:
+    """No client waits for a kernel to compile, and a model that cannot run never takes traffic."""
+    engine = Engine(version.model, settings, 1 / sharers)
+    prompt = [engine.model.tokenizer.start_id] * min(8, engine.context - 2)
+    list(engine.run([Request(prompt, Sampling(max_tokens=2))]))
+    return engine

@@ -1,13 +1,14 @@
 """The bodies of OpenAI's requests. A field that we would have to ignore is refused."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from llm.engine.request import Sampling
 from llm.engine.text import SAMPLING_DEFAULTS
+from llm.errors import require
 
-MOST_CHOICES, MOST_BODY_BYTES = 64, 8 << 20
+MOST_CHOICES, MOST_TOOLS, MOST_BODY_BYTES = 64, 128, 8 << 20
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -27,25 +28,41 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class JsonSchema(BaseModel):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def require_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema must be given for that type, and for no other")
+        return self
+
+
+class Function(BaseModel):
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     # Other fields are accepted if they do not bear on the answer, or have the value given here.
-    HARMLESS: ClassVar = {
-        "user",
-        "metadata",
-        "safety_identifier",
-        "service_tier",
-        "prompt_cache_key",
-    }
+    HARMLESS: ClassVar = {"metadata", "safety_identifier", "service_tier", "prompt_cache_key"}
     NEUTRAL: ClassVar[dict[str, list[Any]]] = {
         "best_of": [1],
         "modalities": [["text"]],
-        "parallel_tool_calls": [True, False],
-        "response_format": [{"type": "text"}],
         "store": [False],
         "suffix": [""],
-        "tool_choice": ["none", "auto"],
-        "tools": [[]],
     }
 
     model: str | None = None
@@ -61,6 +78,9 @@ class Body(BaseModel):
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    ignore_eos: bool | None = None
+    response_format: ResponseFormat | None = None
+    user: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
@@ -75,6 +95,13 @@ class Body(BaseModel):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        form = self.response_format
+        if form is None or form.type == "text":
+            return None
+        return form.json_schema.definition if form.json_schema else {"type": "object"}
+
     def sampling(self, defaults: dict[str, Any], choice: int) -> Sampling:
         names = (
             *SAMPLING_DEFAULTS,
@@ -84,6 +111,7 @@ class Body(BaseModel):
             "logit_bias",
         )
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        given |= {"stop_ids": ()} if self.ignore_eos else {}
         # The first choice draws what `raygpt generate` draws from the same seed.
         seed = f"{self.seed} {choice}" if choice and self.seed is not None else self.seed
         return Sampling(seed=seed, **defaults | given)
@@ -94,6 +122,25 @@ class ChatBody(Body):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    # Tools reach the template as they were written, so they are also kept unparsed.
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MOST_TOOLS)] | None = None
+    parsed_tools: list[Tool] | None = Field(None, validation_alias="tools")
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def callable(self) -> list[Function]:
+        """Those that the answer may call."""
+        offered, choice = [tool.function for tool in self.parsed_tools or []], self.tool_choice
+        if isinstance(choice, Tool):
+            offered = [function for function in offered if function.name == choice.function.name]
+        require(offered or not self.must_call, "tool_choice asks for a tool that is not in tools")
+        return [] if choice == "none" else offered
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "none", "auto")
 
     def sampling(self, defaults: dict[str, Any], choice: int) -> Sampling:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
@@ -112,6 +159,6 @@ class CompletionBody(Body):
         return list(self.prompt) if many else [self.prompt]
 
     def sampling(self, defaults: dict[str, Any], choice: int) -> Sampling:
-        scored = bool(self.echo) and self.logprobs is not None
-        wanted = {"top_logprobs": self.logprobs or 0, "score_prompt": scored}
+        scored = self.echo and self.logprobs is not None
+        wanted = {"top_logprobs": self.logprobs or 0, "score_from": 1 if scored else None}
         return super().sampling(defaults | wanted, choice)

@@ -5,13 +5,12 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from contextlib import aclosing
 from typing import Any
 
 from llm.engine.request import Choice, Request
 from llm.tokenizer import Tokenizer
 from serve.protocol import ApiError, Body, ChatBody, CompletionBody
-from serve.worker import Delta
+from serve.reading import Call, Delta
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -23,36 +22,42 @@ class Reply(ABC):
     CHUNK_OBJECT: str
 
     def __init__(
-        self, body: Body, model: str, tokenizer: Tokenizer, requests: list[Request]
+        self, body: Body, name: str, version: str, tokenizer: Tokenizer, requests: list[Request]
     ) -> None:
         self._body, self._tokenizer, self.requests = body, tokenizer, requests
+        self._offsets = [0] * len(requests)  # Of each choice's next token, in its text.
         self._head = {
             "id": f"{self.PREFIX}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": model,
+            "model": name,
+            "system_fingerprint": version,
         }
         self._started: set[int] = set()
+        self.complete = False
+        self.failure: ApiError | None = None
 
     async def whole(self, updates: AsyncIterator[list[Delta]]) -> Json:
         deltas = [Delta(index) for index in range(len(self.requests))]
         async for update in updates:
             for delta in update:
                 deltas[delta.index].extend(delta)
+        self.complete = True
         choices = [self._choice(delta, streamed=False) for delta in deltas]
-        return self._head | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
+        return self._head | {"object": self.OBJECT, "choices": choices, "usage": self.usage()}
 
-    async def events(self, updates: Any) -> AsyncIterator[str]:
+    async def events(self, updates: AsyncIterator[list[Delta]]) -> AsyncIterator[str]:
         head, options = self._head | {"object": self.CHUNK_OBJECT}, self._body.stream_options
         try:
-            async with aclosing(updates):
-                async for update in updates:
-                    choices = (self._choice(delta, streamed=True) for delta in update)
-                    yield "".join(_event(head | {"choices": [choice]}) for choice in choices)
+            async for update in updates:
+                choices = (self._choice(delta, streamed=True) for delta in update)
+                yield "".join(_event(head | {"choices": [choice]}) for choice in choices)
         except ApiError as error:
+            self.failure = error
             yield _event(error.body)
             return
+        self.complete = True
         if options and options.include_usage:
-            yield _event(head | {"choices": [], "usage": self._usage()})
+            yield _event(head | {"choices": [], "usage": self.usage()})
         yield "data: [DONE]\n\n"
 
     def _choice(self, delta: Delta, streamed: bool) -> Json:
@@ -65,13 +70,15 @@ class Reply(ABC):
     @abstractmethod
     def _content(self, delta: Delta, first: bool, streamed: bool) -> Json: ...
 
-    def _usage(self) -> Json:
-        prompt = sum(len(request.prompt) for request in self.requests[:: self._body.n or 1])
+    def usage(self) -> Json:
+        firsts = self.requests[:: self._body.n or 1]
+        prompt = sum(len(request.prompt) for request in firsts)
         written = sum(len(request.chosen) for request in self.requests)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
+            "prompt_tokens_details": {"cached_tokens": sum(r.reused or 0 for r in firsts)},
         }
 
     def _spell(self, id: int) -> str:
@@ -84,7 +91,10 @@ class ChatReply(Reply):
 
     def _content(self, delta: Delta, first: bool, streamed: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
-        message["content"] = delta.text
+        message["content"] = delta.text or (None if delta.calls else "")
+        message |= {"reasoning_content": delta.reasoning} if delta.reasoning else {}
+        if delta.calls:
+            message["tool_calls"] = [_call(*pair, streamed) for pair in delta.calls.items()]
         logprobs = None
         if self._body.logprobs:
             logprobs = {
@@ -109,12 +119,6 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
     _body: CompletionBody
-
-    def __init__(
-        self, body: Body, model: str, tokenizer: Tokenizer, requests: list[Request]
-    ) -> None:
-        super().__init__(body, model, tokenizer, requests)
-        self._offsets = [0] * len(requests)
 
     def _content(self, delta: Delta, first: bool, streamed: bool) -> Json:
         request, echoes = self.requests[delta.index], first and self._body.echo
@@ -141,6 +145,13 @@ class CompletionReply(Reply):
     def _alternatives(self, choice: Choice) -> dict[str, float]:
         # Parts of characters are all spelled alike, and the likeliest must win.
         return {self._spell(id): max(p, LEAST_LOGPROB) for id, p in reversed(choice.top.items())}
+
+
+def _call(index: int, call: Call, streamed: bool) -> Json:
+    """In a stream, only a call's first piece has its name."""
+    function = {"arguments": call.arguments} | ({"name": call.name} if call.name else {})
+    opening = {"id": call.id, "type": "function"} if call.name else {}
+    return ({"index": index} if streamed else {}) | opening | {"function": function}
 
 
 def _event(payload: Json) -> str:

@@ -23,20 +23,25 @@ class BlockPool:
         return len(self._blank) + len(self._idle)
 
     def reuse_prefix(self, request: Request) -> None:
-        """Give a new request the blocks that hold its start already, leaving it a token to run."""
-        for digest in _digests(request, request.pending - 1):
+        """Give a new request the blocks that hold its start already, up to its first logits."""
+        for digest in _digests(request, request.first_wanted):
             if (block := self._by_digest.get(digest)) is None:
                 break
             self._idle.pop(block, None)
             self._users[block] += 1
             request.blocks.append(block)
         request.cached = len(request.blocks) * BLOCK_TOKENS
+        request.offered = len(request.blocks)
 
     def missing(self, request: Request, tokens: int) -> int:
         """The blocks that a request lacks for so many more tokens."""
         return -(-(request.cached + tokens) // BLOCK_TOKENS) - len(request.blocks)
 
-    def grow(self, request: Request, tokens: int) -> None:
+    def advance(self, request: Request, tokens: int) -> None:
+        """Make room for so many more tokens, and offer the blocks that they fill to others.
+
+        Even a request of the same step may take those, as a layer writes before it reads.
+        """
         for _ in range(self.missing(request, tokens)):
             if self._blank:
                 block = self._blank.pop()
@@ -45,16 +50,14 @@ class BlockPool:
                 del self._by_digest[self._digest_of.pop(block)]
             self._users[block] = 1
             request.blocks.append(block)
-
-    def advance(self, request: Request, tokens: int) -> None:
-        """So many more tokens are now in the cache. Remember the blocks that they filled."""
-        first = request.cached // BLOCK_TOKENS
         request.cached += tokens
-        if request.cached // BLOCK_TOKENS > first:
-            filled = _digests(request, request.cached)[first:]
-            for digest, block in zip(filled, request.blocks[first:], strict=False):
+        known = min(request.cached, len(request.tokens))
+        if known // BLOCK_TOKENS > request.offered:
+            filled = _digests(request, known)[request.offered :]
+            for digest, block in zip(filled, request.blocks[request.offered :], strict=False):
                 if self._by_digest.setdefault(digest, block) == block:
                     self._digest_of[block] = digest
+            request.offered += len(filled)
 
     def release(self, request: Request) -> None:
         for block in reversed(request.blocks):  # So that a prefix's end is evicted first.
@@ -66,7 +69,7 @@ class BlockPool:
         request.blocks, request.cached = [], 0
 
     def forget(self) -> None:
-        """New weights make every remembered block wrong."""
+        """New weights make every remembered block wrong, and so may a step that failed."""
         self._blank += self._idle
         for table in (self._idle, self._by_digest, self._digest_of):
             table.clear()

@@ -1,6 +1,5 @@
 """From logits to tokens, for a batch in which each request has its own settings."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,87 +8,128 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llm.engine.request import Choice, Request, Sampling
+from llm.model.device import to_device
 
-LIKELY_TOKENS = 512  # Most nuclei lie within these, which spares sorting the vocabulary.
+GROUP = 64  # Neighbouring ids. Working on groups first spares most passes over the vocabulary.
 GREEDY_BELOW = 1e-5
+IMPOSSIBLE = -1e20
 
 
-def sample(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
+class Drawn:
+    """Tokens on the device. Their descriptions travel to the host while it does other work."""
+
+    def __init__(
+        self, logits: Tensor, ids: Tensor, logprobs: Tensor, settings: Sequence[Sampling]
+    ) -> None:
+        """logits: [N, vocab]. ids, logprobs: [N, 1]."""
+        self.ids, self._wanted = ids[:, 0], [s.top_logprobs for s in settings]
+        parts = [ids, logprobs]
+        if most := min(max(self._wanted), logits.shape[1]):
+            best = logits.topk(most)
+            parts += [best.indices, best.values - logits.gather(1, ids) + logprobs]
+        self._parts = [part.to("cpu", non_blocking=True) for part in parts]
+        self._arrived = torch.cuda.current_stream().record_event() if ids.is_cuda else None
+
+    def choices(self) -> list[Choice]:
+        if self._arrived:
+            self._arrived.synchronize()
+        rows = zip(self._wanted, *(part.tolist() for part in self._parts), strict=True)
+        return [
+            Choice(id, logprob, _top(wanted, *best) if wanted else {})
+            for wanted, (id,), (logprob,), *best in rows
+        ]
+
+
+def score(logits: Tensor, targets: list[int], settings: Sequence[Sampling]) -> list[Choice]:
+    ids = to_device(targets, logits.device)[:, None]
+    return Drawn(logits, ids, logits.log_softmax(1).gather(1, ids), settings).choices()
+
+
+def sample(logits: Tensor, requests: Sequence[Request]) -> Drawn:
     """logits: fp32 [requests, vocab], which are overwritten."""
-    settings = [request.sampling for request in requests]
-    for row, request in zip(logits, requests, strict=True):
-        _adjust(row, request)
-    greedy = [s.temperature < GREEDY_BELOW for s in settings]
-    scales = [
-        1 if is_greedy else s.temperature for s, is_greedy in zip(settings, greedy, strict=True)
-    ]
-    log_probs = logits.div_(logits.new_tensor(scales)[:, None]).log_softmax(1)
-    if all(greedy):
-        return describe(log_probs, log_probs.argmax(1), settings)
+    settings, device = [request.sampling for request in requests], logits.device
+    if spare := -logits.shape[1] % GROUP:
+        logits = F.pad(logits, (0, spare), value=-torch.inf)
+    for row, request in enumerate(requests):
+        if request.guide or request.sampling.adjusts:
+            _adjust(logits[row], request)
+    greedy = np.array([s.temperature < GREEDY_BELOW for s in settings])
+    scales = np.where(greedy, 1, [s.temperature for s in settings]).astype(np.float32)
+    if (scales != 1).any():
+        logits /= to_device(scales[:, None], device)
+    probs = logits.softmax(1)
+    groups = probs.view(len(probs), -1, GROUP)
 
-    probs = log_probs.exp()
-    if rows := [i for i, s in enumerate(settings) if s.top_k or s.top_p < 1 or s.min_p]:
-        kept = probs[rows]
-        probs[rows] = kept.masked_fill_(kept < _floor(kept, [settings[i] for i in rows]), 0)
-    ids = _draw(probs, requests)
-    if any(greedy):
-        ids = torch.where(ids.new_tensor(greedy).bool(), log_probs.argmax(1), ids)
-    return describe(log_probs, ids, settings)
+    if any(s.top_k or s.top_p < 1 or s.min_p for s in settings):
+        probs *= probs >= _floor(groups, settings)
+    ids = _race(groups, requests, greedy)
+    return Drawn(logits, ids, probs.gather(1, ids).log(), settings)
 
 
-def describe(log_probs: Tensor, ids: Tensor, settings: Sequence[Sampling]) -> list[Choice]:
-    """log_probs: [N, vocab]. ids: [N]."""
-    picked = log_probs.gather(1, ids[:, None])[:, 0].tolist()
-    most = min(max(s.top_logprobs for s in settings), log_probs.shape[1])
-    if not most:
-        return [Choice(*pair) for pair in zip(ids.tolist(), picked, strict=True)]
-    values, indices = (part.tolist() for part in log_probs.topk(most))
-    return [
-        Choice(id, picked[i], dict(zip(indices[i][: s.top_logprobs], values[i], strict=False)))
-        for i, (id, s) in enumerate(zip(ids.tolist(), settings, strict=True))
-    ]
-
-
-def _draw(probs: Tensor, requests: Sequence[Request]) -> Tensor:
-    """Race groups of tokens, and then the tokens of the winning group: [N].
+def _race(groups: Tensor, requests: Sequence[Request], greedy: np.ndarray) -> Tensor:
+    """Race groups of tokens, and then the tokens of the winning group: [N, 1].
 
     Each request has its own random stream, so the rest of the batch cannot change its draws. A
     race also shrugs off rounding, which would shift every edge of a cumulative distribution.
     """
-    side = math.isqrt(probs.shape[1] - 1) + 1
-    groups = F.pad(probs, (0, side * side - probs.shape[1])).view(-1, side, side)
-    noise = np.stack([request.random.standard_exponential((2, side)) for request in requests], 1)
-    times = probs.new_tensor(noise).clamp_(min=1e-20)  # [2, N, side]
-    group = (groups.sum(2) / times[0]).argmax(1)
-    return group * side + (groups[torch.arange(len(group)), group] / times[1]).argmax(1)
+    rows, count, _ = groups.shape
+    noise = np.ones((rows, count + GROUP), np.float32)
+    for row in np.flatnonzero(~greedy):
+        requests[row].random.standard_exponential(dtype=np.float32, out=noise[row])
+    times = to_device(noise.clip(min=1e-20), groups.device)
+    strengths = groups.amax(2) if greedy.all() else groups.sum(2)
+    if greedy.any() and not greedy.all():
+        strengths = groups.amax(2).where(to_device(greedy[:, None], groups.device), strengths)
+    group = (strengths / times[:, :count]).argmax(1, keepdim=True)
+    members = groups.take_along_dim(group[:, :, None], 1)[:, 0]
+    return group * GROUP + (members / times[:, count:]).argmax(1, keepdim=True)
 
 
 def _adjust(logits: Tensor, request: Request) -> None:
-    sampling = request.sampling
+    sampling, device = request.sampling, logits.device
+
+    def add(ids: np.ndarray, amounts: np.ndarray) -> None:
+        logits.index_add_(0, to_device(ids, device), to_device(amounts.astype(np.float32), device))
+
     if sampling.repetition_penalty != 1:
-        seen = list(set(request.tokens))
+        seen = to_device(np.unique(request.tokens), device)
         logits[seen] *= sampling.repetition_penalty ** -logits[seen].sign()
     if request.chosen and (sampling.presence_penalty or sampling.frequency_penalty):
-        ids, counts = torch.tensor(request.response, device=logits.device).unique(
-            return_counts=True
-        )
-        logits[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        ids, counts = np.unique(request.response, return_counts=True)
+        add(ids, -sampling.presence_penalty - sampling.frequency_penalty * counts)
     if sampling.logit_bias:
-        logits[list(sampling.logit_bias)] += logits.new_tensor(list(sampling.logit_bias.values()))
+        add(np.array([*sampling.logit_bias]), np.array([*sampling.logit_bias.values()]))
+    if request.guide:
+        forbidden = to_device(request.guide.forbidden(), device)
+        logits[: len(forbidden)].masked_fill_(forbidden, -torch.inf)
 
 
-def _floor(probs: Tensor, settings: Sequence[Sampling], likely: int = LIKELY_TOKENS) -> Tensor:
-    """The least probability that survives top-k, then top-p, then min-p: [N, 1]."""
-    vocab = probs.shape[1]
-    limits = [(min(s.top_k or vocab, vocab), s.top_p, s.min_p) for s in settings]
-    top_k, top_p, min_p = probs.new_tensor(limits).T[:, :, None]
-    likely = min(max(likely, *(s.top_k for s in settings)), vocab)
-    best = probs.topk(likely).values
-    in_top_k = torch.arange(likely, device=probs.device) < top_k
+def _floor(groups: Tensor, settings: Sequence[Sampling], likely: int = 32) -> Tensor:
+    """The least probability that survives top-k, then top-p, then min-p: [N, 1].
+
+    Most nuclei lie within the `likely` best tokens, and those within as many best groups.
+    """
+    count, vocab = groups.shape[1], groups.shape[1] * GROUP
+    limits = np.array([(min(s.top_k or vocab, vocab), s.top_p, s.min_p) for s in settings], "f")
+    top_k, top_p, min_p = to_device(limits, groups.device).T[:, :, None]
+    open_ended = any(s.top_p < 1 and not 0 < s.top_k < vocab for s in settings)
+    if open_ended and not groups.is_cpu:  # Asking a GPU whether fewer were enough would stall it.
+        likely = vocab
+    likely, candidates = min(max(likely, *(s.top_k for s in settings)), vocab), groups
+    if likely < count:
+        candidates = groups.take_along_dim(groups.amax(2).topk(likely).indices[:, :, None], 1)
+    best = candidates.flatten(1).topk(likely).values
+    in_top_k = torch.arange(likely, device=groups.device) < top_k
     mass = torch.where(top_k < vocab, (best * in_top_k).sum(1, keepdim=True), 1)
     in_nucleus = (best.cumsum(1) - best < top_p * mass) | (top_p == 1)
     kept = (in_top_k & in_nucleus).sum(1, keepdim=True).clamp(min=1)
     unbounded = (kept == likely) & (top_k > likely)
-    if (unbounded & (top_p < 1)).any():
-        return _floor(probs, settings, 16 * likely)
-    return torch.maximum(best.gather(1, kept - 1) * ~unbounded, min_p * best[:, :1])
+    floor = torch.maximum(best.gather(1, kept - 1) * ~unbounded, min_p * best[:, :1])
+    may_be_short = open_ended and likely < vocab
+    if may_be_short and (rows := (unbounded & (top_p < 1))[:, 0].nonzero()[:, 0].tolist()):
+        floor[rows] = _floor(groups[rows], [settings[row] for row in rows], 16 * likely)
+    return floor
+
+
+def _top(wanted: int, ids: list[int], logprobs: list[float]) -> dict[int, float]:
+    return {id: p for id, p in zip(ids[:wanted], logprobs, strict=False) if p > IMPOSSIBLE}

@@ -1,11 +1,16 @@
 """Who runs in each step. Prefill and decode are the same thing: some pending tokens."""
 
 from collections import deque
+from typing import NamedTuple
 
 from llm.engine.blocks import BlockPool
 from llm.engine.request import Request
 
-Work = list[tuple[Request, int]]  # Each request, and how many of its tokens to run.
+
+class Chunk(NamedTuple):
+    request: Request
+    start: int  # The position of its first token.
+    tokens: int
 
 
 class Scheduler:
@@ -13,34 +18,35 @@ class Scheduler:
         self.pool, self._step_tokens, self._max_running = pool, step_tokens, max_running
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # The oldest first.
+        self.preemptions = 0
 
-    def schedule(self) -> Work:
-        """Running requests go first. If blocks run out, the newest gives its own up."""
-        work: Work = []
-        budget, crowded = self._step_tokens, False
-        while budget and len(work) < len(self.running):
-            request = self.running[len(work)]
+    def schedule(self) -> list[Chunk]:
+        """Running requests go first. If blocks run out, the newest gives its own up.
+
+        The tokens count as cached from here on, so the work must be run.
+        """
+        work: list[Chunk] = []
+        budget, index, preemptions = self._step_tokens, 0, self.preemptions
+        while budget and index < len(self.running):
+            request = self.running[index]
             tokens = min(request.pending, budget)
             if self.pool.missing(request, tokens) > self.pool.free:
                 self._preempt(self.running.pop())
-                crowded = True
                 continue
-            self.pool.grow(request, tokens)
-            work.append((request, tokens))
-            budget -= tokens
+            work += [self._take(request, tokens)] if tokens else []
+            budget, index = budget - tokens, index + 1
 
+        crowded = self.preemptions > preemptions
         while budget and self.waiting and not crowded and len(self.running) < self._max_running:
             request = self.waiting[0]
-            if not request.sampling.score_prompt:  # A cached token has no logits.
-                self.pool.reuse_prefix(request)
+            self.pool.reuse_prefix(request)
             if self.pool.missing(request, request.pending) > self.pool.free:
                 self.pool.release(request)
                 break
-            tokens = min(request.pending, budget)
-            self.pool.grow(request, tokens)
+            request.reused = request.cached if request.reused is None else request.reused
             self.running.append(self.waiting.popleft())
-            work.append((request, tokens))
-            budget -= tokens
+            work.append(self._take(request, min(request.pending, budget)))
+            budget -= work[-1].tokens
         return work
 
     def remove(self, request: Request) -> None:
@@ -48,7 +54,14 @@ class Scheduler:
             if request in queue:
                 queue.remove(request)
         self.pool.release(request)
+        request.draw = None
+
+    def _take(self, request: Request, tokens: int) -> Chunk:
+        chunk = Chunk(request, request.cached, tokens)
+        self.pool.advance(request, tokens)
+        return chunk
 
     def _preempt(self, request: Request) -> None:
         self.pool.release(request)
         self.waiting.appendleft(request)
+        self.preemptions += 1

@@ -19,7 +19,7 @@ from llm.runs import Result
 from llm.sharing import require_shared
 from llm.workers import request_workers, run_on_worker
 
-SCORING = Sampling(max_tokens=0, score_prompt=True)
+SCORING = Sampling(max_tokens=0, score_from=1)
 
 
 @dataclass(frozen=True, kw_only=True)

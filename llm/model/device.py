@@ -7,7 +7,9 @@ import shutil
 import time
 from typing import Literal
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -16,6 +18,12 @@ def local_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def to_device(values: ArrayLike, device: torch.device) -> torch.Tensor:
+    """The host does not wait for the copy, nor for the work that is queued before it."""
+    tensor = torch.from_numpy(np.asarray(values))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -28,11 +36,7 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return has_onednn() and torch.cpu._is_avx512_bf16_supported()
-
-
-def has_onednn() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def has_compiler() -> bool:

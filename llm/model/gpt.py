@@ -1,5 +1,6 @@
 """The model. It sees N tokens in a flat list; the attention object knows which belong together."""
 
+import functools
 import math
 import zlib
 from typing import Protocol, cast
@@ -63,6 +64,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rotation: Tensor | None, attend: Attend) -> Tensor:
         """x: [N, width]. rotation: [2, N, 1, head_dim / 2]."""
+        return self.after_attention(x, attend(*self.before_attention(x, rotation)))
+
+    def before_attention(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         config = self.config
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (-1, config.head_dim))
         q, k, v = qkv.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
@@ -70,10 +74,12 @@ class Block(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        x = x + self.out(attend(q, k, v).flatten(1))
+        return q, k, v
 
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.out(attended.flatten(1))
         hidden = self.up(self.mlp_norm(x))
-        if config.classic:
+        if self.config.classic:
             hidden = F.gelu(hidden, approximate="tanh")
         else:
             gate, value = hidden.chunk(2, dim=1)
@@ -118,9 +124,13 @@ class GPT(nn.Module):
     ) -> "GPT":
         with torch.device("meta"):
             model = GPT(config, dtype).to(weights)
-        model.to_empty(device=device)
-        model._tie()
-        return model
+        return model.place(device)
+
+    def place(self, device: torch.device) -> "GPT":
+        """Give every tensor new memory on `device`, which is not initialised."""
+        self.to_empty(device=device)
+        self._tie()
+        return self
 
     def _tie(self) -> None:
         if self.config.tied and not self.config.scores:
@@ -133,15 +143,20 @@ def _embedding(rows: int, width: int) -> nn.Embedding:
 
 def rotation_at(positions: Tensor, config: GPTConfig) -> Tensor:
     """The cosines and sines of rotary embedding: [2, N, 1, head_dim / 2]."""
-    exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
+    angles = positions[:, None, None] * rotary_frequencies(config, positions.device)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+@functools.cache
+def rotary_frequencies(config: GPTConfig, device: torch.device) -> Tensor:
+    exponents = torch.arange(0, config.head_dim, 2, device=device) / config.head_dim
     frequencies = 1.0 / config.rotary_base**exponents
     if scaling := config.rotary_scaling:
         turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
         span = scaling.high_freq_factor - scaling.low_freq_factor
         kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
-    angles = positions[:, None, None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()])
+    return frequencies
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:

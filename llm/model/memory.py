@@ -1,4 +1,4 @@
-"""What training costs in memory and arithmetic. Each formula gives bytes or FLOPs."""
+"""What a model costs in memory and arithmetic. Each formula gives bytes or FLOPs."""
 
 from dataclasses import dataclass
 
@@ -54,6 +54,10 @@ def activation_bytes(config: GPTConfig, length: int, itemsize: int, recompute: b
     block = 8 * config.width + 4 * sum(config.qkv_widths) + hidden + config.heads * length
     kept = config.layers * (config.width if recompute else block)
     return itemsize * (kept + 2 * block)  # One block is also at work.
+
+
+def cache_bytes_per_token(config: GPTConfig, itemsize: int) -> int:
+    return 2 * config.layers * config.kv_heads * config.head_dim * itemsize
 
 
 def head_bytes(config: GPTConfig, chunk_rows: int) -> int:

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from llm.data.examples import Encoder, load_dataset
 from llm.data.readers import find_files
-from llm.engine.paged import cache_bytes_per_token
 from llm.errors import require
 from llm.hardware import Hardware, probe_hardware
 from llm.model.config import GPTConfig
-from llm.model.memory import count_parameters
+from llm.model.memory import cache_bytes_per_token, count_parameters
 from llm.model.stored import Model
 from llm.rl.driver import HELD_OUT_EPISODES, drive
 from llm.rl.rewards import ModelReward, Reward, open_reward
@@ -87,7 +86,7 @@ def workload(
     The reference and the reward model take turns on the device.
     """
     frozen = 2 * count_parameters(config) * hardware.dtype.itemsize
-    frozen += episodes * longest * cache_bytes_per_token(config, hardware.dtype)
+    frozen += episodes * longest * cache_bytes_per_token(config, hardware.dtype.itemsize)
     return Workload(longest, longest, tokens, ragged=True, copies=2, frozen_bytes=frozen)
 
 

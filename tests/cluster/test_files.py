@@ -20,7 +20,7 @@ from llm.nodes import types_in
 from llm.rl.ppo import workload
 from llm.train.plan import Workload, make_plan
 from llm.workers import fit
-from serve.launch import ServeSettings
+from serve.settings import ServeSettings
 
 ROOT = Path(__file__).parents[2]
 KUBERAY = {"raycluster": None, "rayjob": "rayClusterSpec", "rayservice": "rayClusterConfig"}

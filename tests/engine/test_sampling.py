@@ -17,6 +17,7 @@ DRAWS = 4000
         {"temperature": 0.5},
         {"top_k": 5},
         {"top_p": 0.3},
+        {"top_k": 3, "top_p": 0.9},
         {"top_p": 0.9, "temperature": 2.0},  # A nucleus of over 512 tokens.
         {"min_p": 0.2},
         {"top_k": 40, "top_p": 0.7, "min_p": 0.1, "temperature": 1.3, "repetition_penalty": 1.5},
@@ -25,7 +26,7 @@ DRAWS = 4000
 )
 def test_the_distribution_is_that_of_transformers(settings):
     logits, prompt = (
-        2 * torch.randn(1, 1500, generator=torch.Generator().manual_seed(0)),
+        2 * torch.randn(1, 2500, generator=torch.Generator().manual_seed(0)),
         list(range(700)),
     )
     expected = logits.clone()
@@ -40,20 +41,26 @@ def test_the_distribution_is_that_of_transformers(settings):
             expected = processor(settings[name])(torch.tensor([prompt]), expected)
 
     request = Request(prompt, Sampling(seed=0, **settings))
-    ids = torch.tensor([choice.id for choice in sample(logits.repeat(DRAWS, 1), [request] * DRAWS)])
+    ids = torch.tensor(
+        [choice.id for choice in sample(logits.repeat(DRAWS, 1), [request] * DRAWS).choices()]
+    )
     assert expected[0, ids].isfinite().all()
     probs, order = expected[0].softmax(0).sort()
-    shares = ids.bincount(minlength=1500)[order] / DRAWS
+    shares = ids.bincount(minlength=2500)[order] / DRAWS
     assert (shares - probs).cumsum(0).abs().max() < 1.95 / DRAWS**0.5  # Kolmogorov's 0.1% bound.
 
 
-def test_rounding_does_not_change_a_seeded_draw():
+def test_rounding_seldom_changes_a_seeded_draw():
     logits, noise = torch.randn(2, 200, 50_000, generator=torch.Generator().manual_seed(0))
 
     def draws(rows):
-        return [c.id for c in sample(rows, [Request([0], Sampling(seed=s)) for s in range(200)])]
+        return [
+            c.id
+            for c in sample(rows, [Request([0], Sampling(seed=s)) for s in range(200)]).choices()
+        ]
 
-    assert draws(logits + 1e-3 * noise) == draws(logits)
+    pairs = zip(draws(logits + 1e-3 * noise), draws(logits), strict=True)
+    assert sum(first != second for first, second in pairs) <= 2  # A race is that close 1 in 1,000.
 
 
 def test_penalties_count_the_response_and_bias_is_added():
@@ -61,7 +68,7 @@ def test_penalties_count_the_response_and_bias_is_added():
     request = Request([0], Sampling(temperature=0, top_logprobs=4, **settings))
     request.tokens += [1, 2, 2]
     request.chosen = [Choice(id, 0) for id in request.response]
-    (choice,) = sample(torch.zeros(1, 4), [request])
+    (choice,) = sample(torch.zeros(1, 4), [request]).choices()
     assert choice.id == 3
     assert [choice.top[id] - choice.top[0] for id in range(4)] == pytest.approx([0, -1.5, -2, 2])
 

@@ -1,0 +1,95 @@
+"""The model on a GPU: compiled blocks around Triton's attention, and CUDA graphs for decoding."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from llm.engine.blocks import BLOCK_TOKENS
+from llm.engine.gpu.attention import PagedAttention, cut_into_tiles, tile_rows
+from llm.engine.gpu.graphs import DecodeGraphs
+from llm.engine.gpu.int8 import Int8Linear
+from llm.engine.layout import Layout
+from llm.model.device import to_device
+from llm.model.gpt import GPT, Linear, parameter_shapes
+from llm.model.stored import Model
+
+CACHE_SHARE = 0.8  # Of the memory that the weights leave free.
+
+
+class GpuRunner:
+    """It also runs on a CPU, under Triton's interpreter and with nothing compiled or captured."""
+
+    overlaps = True
+    step_tokens = 8192
+
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, int8: bool) -> None:
+        self._config, self._vocab_size = model.config, model.tokenizer.size
+        self._device, self._dtype = device, dtype
+        self._model = GPT.empty(model.config, torch.device("meta"), dtype, dtype)
+        self._int8: dict[str, Int8Linear] = {}
+        for name, module in list(self._model.named_modules()):
+            if int8 and isinstance(module, Linear):
+                self._int8[f"{name}.weight"] = Int8Linear(module.weight.shape, module.bias)
+                self._model.set_submodule(name, self._int8[f"{name}.weight"])
+        self._model.place(device).requires_grad_(False)
+        self.load_weights((name, model.weights(name)) for name in parameter_shapes(model.config))
+        for block in self._model.blocks if device.type == "cuda" else []:
+            block.before_attention = torch.compile(block.before_attention, dynamic=True)
+            block.after_attention = torch.compile(block.after_attention, dynamic=True)
+        self._cache = torch.empty(0)
+        self._graphs: DecodeGraphs | None = None
+
+    def memory_for_cache(self) -> float:
+        cuda = self._device.type == "cuda"
+        return torch.cuda.mem_get_info()[0] * CACHE_SHARE if cuda else torch.inf
+
+    def allocate_cache(self, blocks: int, most_requests: int) -> None:
+        config, device = self._config, self._device
+        self._cache, self._graphs = torch.empty(0), None  # Graphs hold the cache's address.
+        torch.cuda.empty_cache()
+        if blocks:
+            shape = (
+                config.layers,
+                2,
+                (blocks + 1) * BLOCK_TOKENS,
+                config.kv_heads,
+                config.head_dim,
+            )
+            self._cache = torch.empty(shape, device=device, dtype=self._dtype)
+            longest = min(blocks, -(-config.context // BLOCK_TOKENS))
+            self._graphs = DecodeGraphs(self._decode, most_requests, longest, blocks, device)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """In place, so that the graphs stay valid."""
+        for name, tensor in weights:
+            if name in self._int8:
+                self._int8[name].load(tensor)
+            else:
+                self._model.get_parameter(name).copy_(tensor)
+
+    def run(self, layout: Layout, drawn: Tensor | None) -> Tensor:
+        send = partial(to_device, device=self._device)
+        tokens = send(layout.tokens)
+        if drawn is not None:
+            tokens = tokens.where(tokens >= 0, drawn[(-1 - tokens).clamp(min=0)])
+        if self._graphs and len(layout.tokens) == len(layout.table):
+            return self._graphs.run(layout, tokens)
+        rows, group = tile_rows(self._config, decoding=False)
+        tiles = cut_into_tiles(layout.firsts, rows // group)
+        places = map(send, (layout.positions, layout.slots, layout.table, tiles))
+        return self._forward(tokens, *places, decoding=False)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._model.head(hidden)[:, : self._vocab_size].float()
+
+    def _decode(self, tokens: Tensor, positions: Tensor, slots: Tensor, table: Tensor) -> Tensor:
+        rows = torch.arange(len(tokens), device=tokens.device)
+        tiles = torch.stack([rows, rows, rows + 1], 1)
+        return self._forward(tokens, positions, slots, table, tiles, decoding=True)
+
+    def _forward(self, tokens: Tensor, *places: Tensor, decoding: bool) -> Tensor:
+        positions, slots, table, tiles = places
+        paged = PagedAttention(self._config, self._cache, positions, slots, table, tiles, decoding)
+        return self._model(tokens, positions, paged)

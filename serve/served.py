@@ -1,0 +1,111 @@
+"""One version of a model: from a request's body to the engine's requests."""
+
+from collections.abc import Collection
+from typing import Any
+
+from llm.chat import Renderer
+from llm.data.split import lot
+from llm.engine.engine import Engine
+from llm.engine.guide import Grammars
+from llm.engine.request import Request
+from llm.engine.text import default_sampling
+from llm.errors import UserError, require
+from llm.messages import Conversation
+from serve.metrics import Meter
+from serve.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody, Tool
+from serve.reading import Reader
+from serve.replies import ChatReply, CompletionReply, Reply
+from serve.settings import Version
+from serve.syntax import Syntax
+from serve.worker import Order
+
+
+class Served:
+    def __init__(self, version: Version, engine: Engine, meter: Meter) -> None:
+        self.version, self.engine, self._meter = version, engine, meter
+        self._tokenizer = tokenizer = engine.model.tokenizer
+        self._renderer = None if tokenizer.chat_template is None else Renderer(tokenizer)
+        self._plain = Syntax(tokenizer)
+        self._syntax = Syntax.of(self._renderer) if self._renderer else self._plain
+        self._defaults = default_sampling(engine.model)
+        self._grammars = Grammars(tokenizer, engine.model.stop_ids)
+        self._most_characters = engine.context * tokenizer.longest_token
+
+    def prepare(self, body: Body) -> tuple[Reply, Order]:
+        if isinstance(body, ChatBody):
+            return self._chat(body)
+        assert isinstance(body, CompletionBody)
+        return self._complete(body)
+
+    def describe(self) -> dict[str, Any]:
+        pool = self.engine.pool
+        sampling = {name: value for name, value in self._defaults.items() if name != "stop_ids"}
+        return {"blocks": pool.total, "used_blocks": pool.total - pool.free, "sampling": sampling}
+
+    def _chat(self, body: ChatBody) -> tuple[Reply, Order]:
+        if self._renderer is None:
+            raise UserError(f"{self.version.name} has no chat template: use /v1/completions")
+        functions, schema = body.callable, body.answer_schema
+        require(
+            self._syntax.calls or not functions,
+            f"the chat template of {self.version.name} has no tool calls in a syntax that we read",
+        )
+        tools = body.tools if functions else None
+        conversation = Conversation.parse(body.messages, tools, body.chat_template_kwargs)
+        self._refuse_long(sum(len(message["content"]) for message in conversation.messages))
+        prompt, grammar = self._renderer.prompt(conversation), None
+        many = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool)
+        strict = any(function.strict or not many for function in functions)
+        if body.must_call or strict or schema is not None:
+            grammar = self._syntax.grammar(prompt, schema, functions, body.must_call, many)
+        names = {function.name for function in functions}
+        return self._order(ChatReply, body, [prompt], grammar, self._syntax, names)
+
+    def _complete(self, body: CompletionBody) -> tuple[Reply, Order]:
+        require(
+            len(body.prompts) * (body.n or 1) <= MOST_CHOICES,
+            f"a request has at most {MOST_CHOICES} choices, over all its prompts",
+        )
+        self._refuse_long(max(map(len, body.prompts)))
+        encode, schema = self._tokenizer.encode_prompt, body.answer_schema
+        prompts = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompts]
+        grammar = None if schema is None else self._plain.grammar([], schema)
+        return self._order(CompletionReply, body, prompts, grammar, self._plain, ())
+
+    def _order(
+        self,
+        kind: type[Reply],
+        body: Body,
+        prompts: list[list[int]],
+        grammar: str | None,
+        syntax: Syntax,
+        tools: Collection[str],
+    ) -> tuple[Reply, Order]:
+        settings = [body.sampling(self._defaults, choice) for choice in range(body.n or 1)]
+        requests = [Request(prompt, sampling) for prompt in prompts for sampling in settings]
+        for request in requests:
+            self.engine.check(request)
+        if grammar:
+            require(not body.ignore_eos, "ignore_eos cannot go with a schema or a forced call")
+            guides = self._grammars.guides(grammar, len(requests))
+            for request, guide in zip(requests, guides, strict=True):
+                request.guide = guide
+        readers = {r: Reader(i, r, body.stops, syntax, tools) for i, r in enumerate(requests)}
+        reply = kind(body, self.version.name, self.version.label, self._tokenizer, requests)
+        return reply, Order(self.engine, self._meter, readers)
+
+    def _refuse_long(self, characters: int) -> None:
+        """Without the seconds that tokenizing it would take."""
+        require(
+            characters <= self._most_characters,
+            f"{characters:,} characters exceed the context of {self.engine.context} tokens",
+        )
+
+
+def choose(versions: list[Served], key: str) -> Served:
+    """A weighted split that gives the same key the same version, on every replica."""
+    mark = lot(key) * sum(served.version.weight for served in versions)
+    for served in versions:
+        if (mark := mark - served.version.weight) < 0:
+            break
+    return served
