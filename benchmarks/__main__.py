@@ -6,7 +6,8 @@ import json
 import tempfile
 from pathlib import Path
 
-NAMES = ("pretrain", "throughput", "shakespeare", "kills", "serve", "int8")
+NAMES: tuple[str, ...] = ("pretrain", "throughput", "shakespeare", "kills", "serve", "int8")
+NAMES += ("ppo", "finetune", "rewards", "preferences", "gpu")
 
 
 def main() -> None:
@@ -15,10 +16,13 @@ def main() -> None:
     parser.add_argument(
         "--data",
         type=Path,
-        required=True,
+        default=Path("data"),
         help="the data sets, as docs/benchmarks.md lays them out",
     )
     parser.add_argument("--only", nargs="+", help="some of the benchmark's cases")
+    parser.add_argument(
+        "--tiny", dest="only", action="append_const", const="tiny", help="for gpu: try it on a CPU"
+    )
     parser.add_argument("--json", action="store_true", help="print the result on one line")
     arguments = parser.parse_args()
     benchmark = importlib.import_module(f"benchmarks.{arguments.name}")

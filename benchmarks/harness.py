@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,13 +31,16 @@ def raygpt(command: str, **settings: Any) -> list[str]:
     return [sys.executable, "-m", "jobs.cli", command, *flags, "--json"]
 
 
-def peer(script: str, job: dict[str, Any]) -> list[str]:
+def peer(script: str, job: dict[str, Any], trl: str | None = None) -> list[str]:
     """A script in benchmarks/peers, in a venv of its own."""
-    venv = ROOT / ".peers" / "transformers"
+    venv = ROOT / ".peers" / (f"trl-{trl}" if trl else "transformers")
+    packages = PEER_PACKAGES + ([f"trl=={trl}"] if trl else [])
     if not (venv / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         subprocess.run(
-            [venv / "bin/pip", "install", "--quiet", *PEER_PACKAGES], check=True, stdout=sys.stderr
+            [venv / "bin/pip", "install", "--quiet", "--no-compile", *packages],
+            check=True,
+            stdout=sys.stderr,
         )
         (venv / "installed").touch()
     return [str(venv / "bin/python"), str(ROOT / "benchmarks/peers" / script), json.dumps(job)]
@@ -64,6 +68,11 @@ def prepare_text(text: Path, vocab_size: int, scratch: Path, **settings: Any) ->
     shards = scratch / "shards"
     measure(raygpt("prepare", data=text, tokenizer=scratch / "tokenizer", out=shards, **settings))
     return shards
+
+
+def write_records(file: Path, records: Iterable[dict[str, Any]]) -> Path:
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return file
 
 
 def _sizes(root: psutil.Process) -> list[int]:

@@ -51,7 +51,10 @@ COMMANDS = {
         Command(
             "reward", "llm.train.finetune:train_reward", "Train a reward model on preferences", True
         ),
-        Command("ppo", "llm.rl.ppo:ppo", "Raise a model's reward with PPO", True),
+        Command("dpo", "llm.train.finetune:dpo", "Fine-tune a model on preferences", True),
+        Command("ppo", "llm.rl.stages:ppo", "Raise a model's reward with PPO", True),
+        Command("grpo", "llm.rl.stages:grpo", "Raise a model's reward with GRPO", True),
+        Command("inspect", "jobs.inspection:inspect", "Show records as the learner sees them"),
         Command("eval", "llm.evals.perplexity:evaluate", "Measure a model on held-out data"),
         Command("generate", "jobs.terminal:generate", "Continue a text"),
         Command("chat", "jobs.terminal:chat", "Talk to a model in the terminal"),

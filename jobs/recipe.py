@@ -1,7 +1,6 @@
 """`raygpt run`: a YAML file of stages, each of which takes up where the last left off."""
 
 import dataclasses
-import re
 import shlex
 from dataclasses import dataclass, field
 from importlib import resources
@@ -14,22 +13,23 @@ from rich.table import Table
 from jobs.commands import Command, find_command
 from llm.console import output, say
 from llm.errors import UserError, require
-from llm.hub import looks_like_hub_name
+from llm.hub import looks_like_hub_name, split_suffix
 from llm.runs import Result
 from llm.storage import Location
 from llm.workers import request_workers
 
 SHIPPED = resources.files("jobs") / "recipes"
-INPUTS = ("data", "eval_data", "model", "tokenizer", "reward", "chat_template")
+INPUTS: tuple[str, ...] = ("data", "eval_data", "model", "tokenizer", "chat_template")
+INPUTS += ("reward", "eval_reward", "pretrain_data")
 # For each command, the settings that default to the --out of the latest of some earlier stages.
-WRITERS = ("pretrain", "sft", "ppo")
+WRITERS = ("pretrain", "sft", "dpo", "ppo", "grpo")
 HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
     "prepare": {"tokenizer": ("tokenizer",)},
     "pretrain": {"data": ("prepare",)},
-    "ppo": {"model": WRITERS, "reward": ("reward",)},
+    **{name: {"model": WRITERS, "reward": ("reward",)} for name in ("ppo", "grpo")},
     **{
         name: {"model": WRITERS}
-        for name in ("sft", "reward", "eval", "generate", "chat", "serve", "export")
+        for name in ("sft", "reward", "dpo", "eval", "generate", "chat", "serve", "export")
     },
 }
 
@@ -37,7 +37,7 @@ HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
 @dataclass(frozen=True, kw_only=True)
 class RecipeSettings:
     recipe: tyro.conf.Positional[str]
-    """A YAML file, or a shipped recipe: quickstart, gpt2-124m, 1b, 7b or ppo-8b."""
+    """A YAML file, or one of quickstart, assistant, gsm8k, gpt2-124m, 1b, 7b or ppo-8b."""
     out: str
     """The folder under which each stage gets its own."""
     set: Annotated[list[str], tyro.conf.UseAppendAction] = field(default_factory=list)
@@ -148,11 +148,13 @@ def _check_inputs(stage: Stage, out: str) -> None:
     for name in INPUTS:
         value = getattr(stage.settings, name, None) or []
         for given in [value] if isinstance(value, str) else value:
-            path = re.sub(r"(\.py):\w+$", r"\1", given)
+            path = split_suffix(given)[0]
+            if path.startswith(("http://", "https://")):
+                continue
             place = Location.of(path)
             if place.uri.startswith(f"{Location.of(out)}/") or place.is_file() or place.is_folder():
                 continue
-            named = name in ("model", "tokenizer", "reward") and path == given
+            named = name in ("model", "tokenizer", "reward", "eval_reward") and path[-3:] != ".py"
             require(
                 (named and looks_like_hub_name(path))
                 or (name, path) == ("chat_template", "default"),

@@ -8,6 +8,7 @@ from typing import Any
 from jobs.commands import find_command
 from jobs.recipe import INPUTS, RecipeSettings, resolve
 from llm.errors import UserError, require
+from llm.hub import split_suffix
 from llm.model.config import PRESETS
 from llm.storage import Location
 
@@ -65,7 +66,7 @@ class Shipment:
         return self._shipped[name]
 
     def _copy(self, name: str) -> str:
-        text, colon, function = name.rpartition(":") if ".py:" in name else (name, "", "")
+        text = split_suffix(name)[0]
         path = Path(text).expanduser()
         if "://" in name or not path.exists():
             return name
@@ -73,7 +74,7 @@ class Shipment:
         source = Location.of(path / "model" if (path / "model/config.json").is_file() else path)
         files = {Path(file.uri): size for file, size in source.files().items()}
         root = Path(source.uri)
-        if function:
+        if path.suffix == ".py":
             files |= {file: file.stat().st_size for file in _imported_neighbours(root)}
             if (beside := root.with_name("requirements.txt")).is_file():
                 self.read_requirements(beside)
@@ -90,7 +91,7 @@ class Shipment:
             place = self.folder / copy / file.relative_to(base)
             place.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, place)
-        return f"./{target}{colon}{function}"
+        return f"./{target}{name.removeprefix(text)}"
 
 
 def _imported_neighbours(script: Path) -> set[Path]:

@@ -29,6 +29,13 @@ def locate(name: str, hub_files: list[str], revision: str | None = None) -> Loca
     return Location.of(path)
 
 
+def split_suffix(name: str) -> tuple[str, str]:
+    """FILE.py:NAME and MODEL:LABEL as their two parts. Any other name has no second."""
+    match = re.fullmatch(r"(.+):([^:/]+)", name)
+    is_whole = not match or name.startswith(("http://", "https://")) or os.path.exists(name)
+    return (name, "") if is_whole or not match else (match[1], match[2])
+
+
 def looks_like_hub_name(name: str) -> bool:
     """A mistyped path is not sent to the hub."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not os.path.exists(

@@ -107,23 +107,23 @@ def await_room(workers: Workers, interrupted: Callable[[], bool] = bool) -> int:
 @contextmanager
 def place_actors(
     workers: Workers, count: int
-) -> Iterator[tuple[list[str], Callable[[type, int], list[Any]]]]:
-    """Hold `count` workers. Gives their nodes, and a function that puts an actor on the first n.
+) -> Iterator[tuple[list[str], Callable[[type, int], Any]]]:
+    """Hold `count` workers. Gives their nodes, and a function that puts an actor on one of them.
 
-    Up to three actors share a worker. They end with the context.
+    Actors can share a worker, and see its GPU. They end with the context.
     """
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    def actors(role: type, n: int) -> list[Any]:
-        remote = ray.remote(num_cpus=0, num_gpus=0.3 * workers.gpu)(role)
-        places = (PlacementGroupSchedulingStrategy(group, index) for index in range(n))
-        return [remote.options(scheduling_strategy=place).remote() for place in places]
+    def actor(role: type, worker: int) -> Any:
+        place = PlacementGroupSchedulingStrategy(group, worker)
+        options = {"num_cpus": 0, "num_gpus": 0.01 * workers.gpu, "scheduling_strategy": place}
+        return ray.remote(**options)(role).remote()
 
     group = ray.util.placement_group([workers.resources] * count)
     try:
         await_until(lambda: group.wait(1), lambda: workers.describe(count))
-        yield list(ray.util.placement_group_table(group)["bundles_to_node_id"].values()), actors
+        yield list(ray.util.placement_group_table(group)["bundles_to_node_id"].values()), actor
     finally:
         ray.util.remove_placement_group(group)
 
@@ -132,12 +132,23 @@ def run_on_worker(workers: Workers, work: Callable[[], T]) -> T:
     """Run it where a worker would run. On one machine, that is here."""
     if cluster.is_embedded():
         return work()
+    # All of them are asked for, so that their nodes start together.
+    return map_on_workers(workers, lambda *_: work(), most=1)[0]
+
+
+def map_on_workers(
+    workers: Workers, work: Callable[[int, int], T], most: int | None = None
+) -> list[T]:
+    """Run work(index, count) on each worker that there is room for. One CPU machine is one."""
+    if cluster.is_embedded() and not (workers.gpu and workers.most > 1):
+        return [work(0, 1)]
+    cluster.connect()
     import ray
 
-    await_room(workers)  # All of them, so that their nodes start together.
+    count = min(await_room(workers), most or workers.most)
     options = {"num_cpus": workers.threads, "num_gpus": int(workers.gpu), "max_calls": 1}
-    call = ray.remote(**options)(lambda: work()).remote()
-    return gather([call])[0]
+    task = ray.remote(**options)(lambda index: work(index, count))
+    return gather([task.remote(index) for index in range(count)])
 
 
 def await_until(ready: Callable[[], bool], what: Callable[[], str]) -> None:

@@ -1,14 +1,18 @@
 """Shared fixtures. They are built from the standard library's text, on one embedded Ray."""
 
 import json
+import os
 from dataclasses import replace
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 
 from llm import cluster
 
 cluster.prepare_environment()
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from llm.data.bpe import TokenizerSettings, train_tokenizer  # noqa: E402
 from llm.data.prepare import PrepareSettings, prepare  # noqa: E402

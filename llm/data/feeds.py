@@ -45,13 +45,10 @@ class WindowFeed:
     seed: int
 
     def batches(self, start: int, stop: int, rank: int, world: int) -> Iterator[list[Example]]:
-        windows = self.stream.count_windows(self.length)
-        run_length = max(1, min(RUN_TOKENS // self.length, windows // FEWEST_RUNS))
-        order = Order(windows, self.batch_size, self.seed, run_length)
         firsts = range(start, stop, GROUP_STEPS)
 
         def read(task: int) -> NDArray[np.int32]:
-            mine = order.batches(firsts[task], min(firsts[task] + GROUP_STEPS, stop))[
+            mine = self._order.batches(firsts[task], min(firsts[task] + GROUP_STEPS, stop))[
                 :, rank::world
             ]
             return self.stream.windows(mine.ravel(), self.length).reshape(
@@ -62,12 +59,23 @@ class WindowFeed:
             for batch in steps:
                 yield [self._example(window) for window in batch]
 
+    def batch(self, step: int) -> list[Example]:
+        """One step's whole batch, read here and now."""
+        numbers = self._order.batches(step, step + 1)[0]
+        return [self._example(window) for window in self.stream.windows(numbers, self.length)]
+
     def sample(self, tokens: int) -> list[Example]:
         """Evenly spread windows that hold about so many tokens, or all if there are fewer."""
         windows = self.stream.count_windows(self.length)
         count = min(windows, -(-tokens // self.length))
         numbers = np.arange(count) * windows // max(count, 1)
         return [self._example(window) for window in self.stream.windows(numbers, self.length)]
+
+    @property
+    def _order(self) -> Order:
+        windows = self.stream.count_windows(self.length)
+        run_length = max(1, min(RUN_TOKENS // self.length, windows // FEWEST_RUNS))
+        return Order(windows, self.batch_size, self.seed, run_length)
 
     def _example(self, window: NDArray[np.int32]) -> Example:
         """After an end of text, a new document starts: it sees nothing of the last one."""

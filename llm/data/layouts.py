@@ -1,5 +1,9 @@
 """The layouts in which people keep conversations, preferences and prompts."""
 
+import json
+import math
+import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +15,19 @@ Fields = dict[str, Any]
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 PROMPT_FIELDS = ("messages", "conversations", "prompt", "instruction", "question")
 ANSWER_FIELDS = ("completion", "output", "response", "answer")
+# A CSV cell holds these as JSON.
+STRUCTURED = (
+    "messages",
+    "conversations",
+    "tools",
+    "responses",
+    "ranks",
+    "scores",
+    "chat_template_kwargs",
+)
+KNOWN_FIELDS = {*PROMPT_FIELDS, *ANSWER_FIELDS, *STRUCTURED}
+KNOWN_FIELDS |= {"chosen", "rejected", "input", "context", "system", "system_prompt"}
+SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # As in Anthropic's transcripts.
 
 
 @dataclass(frozen=True)
@@ -22,48 +39,131 @@ class Ranking:
     shared: int
 
 
+def standardise(fields: Fields, columns: dict[str, str]) -> Fields:
+    """Give the fields that `columns` names the names that we know, in place of any rivals."""
+    for theirs in columns.values():
+        require(
+            theirs in fields, f"no field {theirs!r} for --columns; the fields are {list(fields)}"
+        )
+    rivals = [n for kind in (PROMPT_FIELDS, ANSWER_FIELDS) if columns.keys() & kind for n in kind]
+    kept = {
+        k: v
+        for k, v in fields.items()
+        if k not in rivals and k not in KNOWN_FIELDS & {*columns.values()}
+    }
+    fields = kept | {ours: fields[theirs] for ours, theirs in columns.items()}
+    for name in STRUCTURED:
+        if isinstance(value := fields.get(name), str) and value.lstrip()[:1] in "[{":
+            try:
+                fields[name] = json.loads(value.strip() or "null")
+            except ValueError as error:
+                raise UserError(f"field {name!r} is not valid JSON: {error}") from None
+    return fields
+
+
+def is_preference(fields: Fields) -> bool:
+    return fields.get("chosen") is not None or fields.get("responses") is not None
+
+
 def conversation_of(fields: Fields) -> tuple[Conversation, int]:
     """The whole conversation, and the index from which its assistant turns are learned."""
-    context = _context(fields)
     answer = next((name for name in ANSWER_FIELDS if fields.get(name) is not None), None)
+    if answer is None and is_preference(fields):
+        ranking = ranking_of(fields)
+        return ranking.conversations[ranking.ranks.index(min(ranking.ranks))], ranking.shared
+    context = _context(fields)
     if fields.get("messages") or fields.get("conversations"):
-        return Conversation.parse(context, fields.get("tools")), 0
-    if answer is None:
+        if answer is None or context[-1].get("role") == "assistant":
+            return _parse(context, fields), 0
+    elif answer is None:
         raise UserError(f"no answer: expected one of {list(ANSWER_FIELDS)}, found {list(fields)}")
-    turns = _turns(fields, answer, "assistant")
-    return Conversation.parse(context + turns, fields.get("tools")), len(context)
+    return _parse(context + _turns(fields, answer, "assistant"), fields), len(context)
 
 
 def ranking_of(fields: Fields) -> Ranking:
-    require(
-        "chosen" in fields and "rejected" in fields,
-        f"a preference needs 'chosen' and 'rejected'; the fields are {list(fields)}",
-    )
-    sides = [_turns(fields, name, "assistant") for name in ("chosen", "rejected")]
+    responses, ranks = _responses(fields)
+    if not any(fields.get(name) for name in PROMPT_FIELDS):
+        responses = _split_transcripts(responses)
+    sides = [_turns(responses, name, "assistant") for name in responses]
     # A side that holds a question is a whole transcript, whatever else the record has.
     whole = all(any(turn.get("role") == "user" for turn in side) for side in sides)
-    context = [] if whole else _context(fields)
-    chosen, rejected = (Conversation.parse(context + side, fields.get("tools")) for side in sides)
+    talks = [_parse(([] if whole else _context(fields)) + side, fields) for side in sides]
     shared = 0
-    for first, second in zip(chosen.messages[:-1], rejected.messages[:-1], strict=False):
-        if first != second:
+    for messages in zip(*(talk.messages[:-1] for talk in talks), strict=False):
+        if any(message != messages[0] for message in messages):
             break
         shared += 1
-    for side in (chosen, rejected):
-        require(side.messages[-1]["role"] == "assistant", "a response must end with the assistant")
-    require(shared, "'chosen' and 'rejected' do not start with the same prompt")
-    return Ranking([chosen, rejected], [0, 1], shared)
+    for talk in talks:
+        require(talk.messages[-1]["role"] == "assistant", "a response must end with the assistant")
+    require(shared, "the responses do not start with the same prompt")
+    return Ranking(talks, ranks, shared)
 
 
 def prompt_of(fields: Fields) -> Conversation:
     """What the model is to answer. A last turn by the assistant is left out."""
-    if "chosen" in fields and not any(name in fields for name in PROMPT_FIELDS):
+    if is_preference(fields) and not any(fields.get(name) for name in PROMPT_FIELDS):
         ranking = ranking_of(fields)
         return ranking.conversations[0].before(ranking.shared)
-    conversation = Conversation.parse(_context(fields), fields.get("tools"))
+    conversation = _parse(_context(fields), fields)
     while len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant":
         conversation = conversation.before(-1)
     return conversation
+
+
+def _parse(messages: list[Message], fields: Fields) -> Conversation:
+    return Conversation.parse(messages, fields.get("tools"), fields.get("chat_template_kwargs"))
+
+
+def _responses(fields: Fields) -> tuple[Fields, list[float]]:
+    """Each response by a name for messages, and its rank."""
+    if (listed := fields.get("responses")) is None:
+        require(
+            "chosen" in fields and "rejected" in fields,
+            f"a preference needs 'chosen' and 'rejected', or 'responses'; found {list(fields)}",
+        )
+        return {name: fields[name] for name in ("chosen", "rejected")}, [0, 1]
+    require(isinstance(listed, list) and listed[1:], "'responses' must be a list of two or more")
+    name = next((name for name in ("ranks", "scores") if fields.get(name) is not None), None)
+    require(name, "'responses' needs 'ranks', of which lower is better, or 'scores'")
+    marks = fields[str(name)]
+    require(
+        isinstance(marks, list)
+        and len(marks) == len(listed)
+        and all(type(mark) in (int, float) and math.isfinite(mark) for mark in marks),
+        f"{name!r} must have a number for each response",
+    )
+    order = sorted(set(marks), reverse=name == "scores")
+    named = {f"responses[{index}]": response for index, response in enumerate(listed)}
+    return named, [order.index(mark) for mark in marks]
+
+
+def _split_transcripts(responses: Fields) -> Fields:
+    """Strings that each hold the prompt too: by their speakers, or else at their shared start."""
+    texts = list(responses.values())
+    if not all(isinstance(text, str) for text in texts):
+        return responses
+    shared = os.path.commonprefix(texts)  # noqa: RUF071
+    if not SPEAKER.match(shared):
+        prompt = "".join(f"{shared}.".rsplit(None, 1)[:-1])  # Cut between words.
+        require(prompt, f"no prompt: expected one of {list(PROMPT_FIELDS)}, or a shared start")
+        context = [{"role": "user", "content": prompt}]
+    else:  # What a response itself holds of such labels is part of it.
+        turns = list(SPEAKER.finditer(shared))
+        answering = [turn for turn in turns if turn[1] == "Assistant"]
+        require(answering, "the responses do not start with the same prompt")
+        prompt, parts = (
+            shared[: answering[-1].end()],
+            SPEAKER.split(shared[: answering[-1].start()]),
+        )
+        pairs = zip(parts[1::2], parts[2::2], strict=True)
+        context = [
+            {"role": SHAREGPT_ROLES.get(who.lower(), "assistant"), "content": said}
+            for who, said in pairs
+        ]
+    return {
+        name: [*context, {"role": "assistant", "content": text[len(prompt) :]}]
+        for name, text in responses.items()
+    }
 
 
 def _context(fields: Fields) -> list[Message]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from llm.data.sequences import Example, Sequence, count_tokens
+from llm.model.device import to_device
 
 ROW_MULTIPLE = 16  # Matrix kernels like round sizes, and are cached by size.
 
@@ -17,10 +18,13 @@ ROW_MULTIPLE = 16  # Matrix kernels like round sizes, and are cached by size.
 @dataclass(frozen=True)
 class MicroBatch:
     tokens: Tensor  # [rows, length]
-    positions: Tensor  # [rows, length]. Leftover space is filler at position 0, and never picked.
+    positions: Tensor  # [rows, length]. Leftover space is a filler sequence, and never picked.
+    starts: Tensor  # int32 [sequences + 1], where each starts in the flattened rows.
     picks: Tensor  # [P], places in the flattened rows, in the order of the examples.
     targets: Tensor  # [P]
-    examples: Tensor  # [P], the example that each pick belongs to.
+    sequences: Tensor  # [P], the sequence that each pick belongs to.
+    examples: Tensor  # [S], the example that each sequence with picks belongs to.
+    lasts: Tensor  # [S], the last of each such sequence's picks.
     notes: dict[str, Tensor]  # [P] each.
 
 
@@ -46,27 +50,36 @@ def pack(examples: List[Example], device: torch.device) -> MicroBatch:
     sequences = [sequence for example in examples for sequence in example]
     starts, rows, length = _lay_out([len(sequence.tokens) for sequence in sequences])
     tokens, positions = np.zeros((2, rows * length), np.int64)
-    for start, sequence in zip(starts, sequences, strict=True):
-        size = len(sequence.tokens)
+    longest = max(len(sequence.tokens) for sequence in sequences)
+    for start, sequence in sorted(zip(starts, sequences, strict=True), key=lambda pair: pair[0]):
+        size, row_end = len(sequence.tokens), (start // length + 1) * length
+        positions[start + size : row_end] = np.arange(row_end - start - size) % longest
         tokens[start : start + size] = sequence.tokens
         restarts = sequence.positions
         positions[start : start + size] = np.arange(size) if restarts is None else restarts
 
     def joined(arrays: list[np.ndarray], dtype: type = np.int64) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays, dtype=dtype)).to(device, non_blocking=True)
+        return to_device(np.concatenate(arrays, dtype=dtype), device)
 
     notes = {
         name: joined([sequence.notes[name] for sequence in sequences], np.float32)
         for name in sequences[0].notes
     }
-    if not any(len(sequence.picks) for sequence in sequences):  # Then any note is at hand.
+    picked = [
+        (i, len(s.picks)) for i, example in enumerate(examples) for s in example if len(s.picks)
+    ]
+    owners, counts = np.array(picked, np.int64).reshape(-1, 2).T
+    if not picked:  # Then any note is at hand.
         notes = defaultdict(lambda: torch.empty(0, device=device))
     return MicroBatch(
         tokens=joined([tokens]).view(rows, length),
         positions=joined([positions]).view(rows, length),
+        starts=joined([np.flatnonzero(positions == 0), np.array([rows * length])], np.int32),
         picks=joined([start + s.picks for start, s in zip(starts, sequences, strict=True)]),
         targets=joined([sequence.targets for sequence in sequences]),
-        examples=joined([np.full(len(s.picks), i) for i, e in enumerate(examples) for s in e]),
+        sequences=joined([np.arange(len(counts)).repeat(counts)]),
+        examples=joined([owners]),
+        lasts=joined([counts.cumsum() - 1]),
         notes=notes,
     )
 

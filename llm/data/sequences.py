@@ -48,6 +48,18 @@ def count_tokens(example: Example) -> int:
     return sum(len(sequence.tokens) for sequence in example)
 
 
+def annotate(examples: List[Example], **notes: NDArray[np.floating]) -> list[Example]:
+    """Hand out arrays that have a number for each pick of all the examples, end to end."""
+    end = 0
+
+    def noted(sequence: Sequence) -> Sequence:
+        nonlocal end
+        start, end = end, end + len(sequence.picks)
+        return sequence.noting(**{name: values[start:end] for name, values in notes.items()})
+
+    return [tuple(map(noted, example)) for example in examples]
+
+
 def deal(examples: List[Example], hands: int) -> list[list[int]]:
     """Share the examples' indices out, so that each worker has about as many tokens."""
     dealt: list[list[int]] = [[] for _ in range(hands)]

@@ -17,6 +17,12 @@ class RotaryScaling:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    rank: int
+    rows: tuple[int, ...]  # The ids of the tokens whose embeddings learn.
+
+
+@dataclass(frozen=True)
 class GPTConfig:
     family: Family
     vocab_size: int
@@ -36,6 +42,7 @@ class GPTConfig:
     mlp_bias: bool = False
     scores: bool = False  # The head gives one number a token: a reward model or a critic.
     score_offset: float = 0.0
+    adapter: Adapter | None = None  # With one, all else is frozen but a score head.
 
     @property
     def classic(self) -> bool:

@@ -12,6 +12,15 @@ import torch
 from numpy.typing import ArrayLike
 
 Precision = Literal["auto", "bf16", "fp32"]
+# A card's dense bf16 FLOP/s and its memory's bytes a second, as its maker states them.
+CARDS = {
+    "H200": (989e12, 4.8e12),
+    "H100 PCIe": (756e12, 2.0e12),
+    "H100 NVL": (835e12, 3.9e12),
+    "H100": (989e12, 3.35e12),
+    "A100": (312e12, 2.0e12),
+    "L40S": (362e12, 0.864e12),
+}
 
 
 def local_device() -> torch.device:
@@ -55,8 +64,15 @@ def tune_host(threads: int) -> None:
         libc.mallopt(mmap_threshold, 1 << 30)
 
 
-def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of a large matrix product, against which utilisation is stated."""
+def card_limits(device: torch.device) -> tuple[float, float] | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((limits for card, limits in CARDS.items() if card in name), None)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What utilisation is stated against: a known card's peak, or the best product measured."""
+    if dtype == torch.bfloat16 and (limits := card_limits(device)):
+        return limits[0]
     size = 8192 if device.type == "cuda" else 1024
     matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
     for _ in range(5):

@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from typing import Protocol, cast
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from llm.model.config import GPTConfig
 from llm.model.head import ScoreHead, TokenHead
+from llm.model.layers import Embedding, Linear
 
 
 class Attend(Protocol):
@@ -21,14 +22,6 @@ class Attend(Protocol):
 
 class Attention(Protocol):
     def layer(self, index: int) -> Attend: ...
-
-
-class Linear(nn.Linear):
-    """Computes in its input's precision, whatever the weights are kept in."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, self.weight.to(x.dtype), bias)
 
 
 class Norm(nn.Module):
@@ -53,14 +46,16 @@ class Block(nn.Module):
         self.config = config
         width, hidden = config.width, config.mlp_width
         self.attention_norm = Norm(width, config)
-        self.qkv = Linear(width, sum(config.qkv_widths), config.qkv_bias)
+        self.qkv = Linear(width, sum(config.qkv_widths), config.qkv_bias, config.adapter)
         if config.family == "qwen3":
             self.q_norm = Norm(config.head_dim, config)
             self.k_norm = Norm(config.head_dim, config)
-        self.out = Linear(config.qkv_widths[0], width, config.out_bias)
+        self.out = Linear(config.qkv_widths[0], width, config.out_bias, config.adapter)
         self.mlp_norm = Norm(width, config)
-        self.up = Linear(width, hidden if config.classic else 2 * hidden, config.mlp_bias)
-        self.down = Linear(hidden, width, config.mlp_bias)
+        self.up = Linear(
+            width, hidden if config.classic else 2 * hidden, config.mlp_bias, config.adapter
+        )
+        self.down = Linear(hidden, width, config.mlp_bias, config.adapter)
 
     def forward(self, x: Tensor, rotation: Tensor | None, attend: Attend) -> Tensor:
         """x: [N, width]. rotation: [2, N, 1, head_dim / 2]."""
@@ -93,9 +88,9 @@ class GPT(nn.Module):
         super().__init__()
         self.config, self.dtype = config, dtype
         self.recompute = False  # Keep only each block's input for the backward pass.
-        self.embed = _embedding(config.vocab_size, config.width)
+        self.embed = Embedding(config.vocab_size, config.width, config.adapter)
         if config.classic:
-            self.embed_position = _embedding(config.context, config.width)
+            self.embed_position = Embedding(config.context, config.width)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = Norm(config.width, config)
         self.head = ScoreHead(config) if config.scores else TokenHead(config)
@@ -134,11 +129,8 @@ class GPT(nn.Module):
 
     def _tie(self) -> None:
         if self.config.tied and not self.config.scores:
-            self.head.weight = cast(nn.Parameter, self.embed.weight)
-
-
-def _embedding(rows: int, width: int) -> nn.Embedding:
-    return nn.Embedding(rows, width, _weight=torch.empty(rows, width))
+            for name, parameter in self.embed.named_parameters():
+                setattr(self.head, name, parameter)
 
 
 def rotation_at(positions: Tensor, config: GPTConfig) -> Tensor:
@@ -176,7 +168,7 @@ def initial_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
     if name.endswith("norm.weight"):
         return torch.ones(shape)
     # A block starts as the identity, and a head starts with no opinion.
-    if name.endswith(("bias", "out.weight", "down.weight", "head.weight")):
+    if name.endswith(("bias", "out.weight", "down.weight", "head.weight", "lora_b", "lora_rows")):
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     std = 0.02 if name.startswith("embed") else shape[1] ** -0.5

@@ -1,5 +1,6 @@
 """The model's two heads. In training, the token head never holds more than a chunk of logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llm.model.config import GPTConfig
+from llm.model.layers import Rows
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+Term = Callable[[Tensor, slice], Tensor]
+"""From the log-probabilities of some rows to the loss of each of those rows."""
 
 
 @dataclass(frozen=True)
@@ -31,68 +35,77 @@ class ScoreHead(nn.Module):
         return (hidden.float() * self.weight.float()).sum(1) + self.offset
 
 
-class TokenHead(nn.Module):
+class TokenHead(Rows):
     def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(config.vocab_size, config.width))
+        super().__init__(config.vocab_size, config.width, config.adapter)
         self.pick = pick_targets  # Replaced by its compiled form.
+        self._centres = config.classic
 
     def forward(
         self,
         hidden: Tensor,
         targets: Tensor | None = None,
         softmax: Softmax | None = None,
-        weights: Tensor | None = None,
-    ) -> Tensor:
+        term: Term | None = None,
+    ) -> Any:
         """hidden: [P, width]. Result: each target's log-probability, fp32 [P].
 
-        Given `weights` [P], the result is their weighted sum instead. That saves a quarter of
-        the work, as the gradient is known while each chunk of logits is still at hand.
+        Given a `term`, the sum of the terms comes before that, and only it has a gradient. That
+        saves a quarter of the work, as the gradient is known while a chunk's logits are at hand.
         Without `targets`, the result is the logits [P, vocab].
         """
+        matrix = self.matrix()
         if targets is None:
-            return F.linear(hidden, self.weight.to(hidden.dtype))
+            return F.linear(hidden, matrix.to(hidden.dtype))
         softmax = softmax or Softmax()
         hidden = hidden if softmax.temperature == 1 else hidden / softmax.temperature
-        matrix = self.weight if softmax.vocab_size is None else self.weight[: softmax.vocab_size]
-        if weights is not None and torch.is_grad_enabled():
-            return _WeightedSum.apply(hidden, matrix, targets, weights, self)
-        log_probs: Tensor = _LogProbs.apply(hidden, matrix, targets, self)
-        return log_probs if weights is None else (log_probs * weights).sum()
+        if (softmax.vocab_size or len(matrix)) < len(matrix):
+            matrix = matrix[: softmax.vocab_size]
+        if term and torch.is_grad_enabled():
+            return _Summed.apply(hidden, matrix, targets, term, self)
+        log_probs = _LogProbs.apply(hidden, matrix, targets, self)
+        return (term(log_probs, slice(None)).sum(), log_probs) if term else log_probs
 
     def sweep(
-        self, hidden: Tensor, matrix: Tensor, targets: Tensor, upstream: Tensor | None
+        self, hidden: Tensor, matrix: Tensor, targets: Tensor, term: Term | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probabilities, and given their gradient `upstream`, those of hidden and matrix."""
+        """Log-probabilities, and the gradients of the terms' sum for `hidden` and `matrix`."""
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        hidden_grad = torch.empty_like(hidden)
-        matrix_grad = log_probs.new_zeros(() if upstream is None else matrix.shape)
+        hidden_grad, matrix_grad = torch.empty_like(hidden), log_probs.new_empty(0)
+        if self._centres and hidden.dtype != torch.float32:
+            # GPT-2's logits all lie near -100, where bf16 would round them to halves.
+            centred = torch.empty_like(matrix, dtype=hidden.dtype)
+            matrix = torch.sub(matrix, matrix[:: len(matrix) // 256 + 1].mean(0), out=centred)
         matrix, step = matrix.to(hidden.dtype), chunk_rows(len(matrix), hidden.device.type)
-        for start in range(0, len(hidden), step):
+        for start in range(0, len(hidden) or 1, step):
             rows = slice(start, start + step)
-            logits = hidden[rows] @ matrix.T  # [rows, vocab]
-            if upstream is None:
-                log_probs[rows] = logits.log_softmax(1, torch.float32).gather(
-                    1, targets[rows, None]
-                )[:, 0]
+            logits, wanted = hidden[rows] @ matrix.T, targets[rows, None]  # [rows, vocab or 1]
+            if term is None:
+                log_probs[rows] = logits.log_softmax(1, torch.float32).gather(1, wanted)[:, 0]
                 continue
-            log_probs[rows], logits_grad = self.pick(logits, targets[rows], upstream[rows])
-            hidden_grad[rows] = logits_grad @ matrix
-            matrix_grad += logits_grad.T @ hidden[rows]
+            log_probs[rows], errors = self.pick(logits, wanted)
+            errors.scatter_(1, wanted, log_probs[rows, None].expm1().to(errors.dtype))
+            with torch.enable_grad():
+                given = log_probs[rows].detach().requires_grad_()
+                slope = -torch.autograd.grad(term(given, rows).sum(), given)[0][:, None]
+            hidden_grad[rows] = errors @ matrix * slope
+            part = errors.T @ (hidden[rows] * slope).to(hidden.dtype)
+            matrix_grad = matrix_grad.add_(part) if start else part.float()
         return log_probs, hidden_grad, matrix_grad
 
 
 def chunk_rows(vocab_size: int, device: str) -> int:
     """A power of two, so that it divides a micro-batch. Fewer than 512 would starve the kernels."""
-    return max(512, 1 << (CHUNK_LOGITS[device] // vocab_size).bit_length() - 1)
+    return max(
+        512,
+        1 << (CHUNK_LOGITS["cpu" if device == "cpu" else "cuda"] // vocab_size).bit_length() - 1,
+    )
 
 
-def pick_targets(logits: Tensor, targets: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    """The targets' log-probabilities [P], and the gradient of the logits [P, vocab]."""
+def pick_targets(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-probabilities [P] of the targets [P, 1], and all probabilities [P, vocab]."""
     log_probs = logits.log_softmax(1, torch.float32)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    gradient = (is_target.float() - log_probs.exp()) * upstream[:, None]
-    return log_probs.gather(1, targets[:, None])[:, 0], gradient.to(logits.dtype)
+    return log_probs.gather(1, targets)[:, 0], log_probs.exp_().to(logits.dtype)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -106,18 +119,20 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.head.sweep(*ctx.saved_tensors, upstream)[1:], None, None
+        found = ctx.head.sweep(*ctx.saved_tensors, lambda given, rows: given * upstream[rows])
+        return *found[1:], None, None
 
 
-class _WeightedSum(torch.autograd.Function):
+class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor, head: TokenHead
-    ) -> Tensor:
-        log_probs, *gradients = head.sweep(hidden, matrix, targets, weights)
-        ctx.save_for_backward(*gradients)
-        return (log_probs * weights).sum()
+        ctx: Any, hidden: Tensor, matrix: Tensor, targets: Tensor, term: Term, head: TokenHead
+    ) -> tuple[Tensor, Tensor]:
+        log_probs, *ctx.gradients = head.sweep(hidden, matrix, targets, term)
+        ctx.mark_non_differentiable(log_probs)
+        return term(log_probs, slice(None)).sum(), log_probs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * upstream for gradient in ctx.saved_tensors), None, None, None
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # So that autograd may add to them in place.
+        return *(gradient.mul_(upstream) for gradient in gradients), None, None, None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from llm.model.config import GPTConfig
 from llm.model.gpt import parameter_shapes
+from llm.model.layers import learns
 
 
 @dataclass(frozen=True)
@@ -36,20 +37,22 @@ def flops_per_token(config: GPTConfig, length: int) -> float:
 
 def state_bytes(config: GPTConfig, sharding: Sharding, itemsize: int, muon: bool) -> dict[str, int]:
     """What one worker keeps on its device. `itemsize` is 2 for bf16, and 4 for fp32."""
-    count, zero = count_parameters(config), sharding.zero
+    shapes, zero = parameter_shapes(config), sharding.zero
+    count = sum(shape.numel() for name, shape in shapes.items() if learns(name, config))
+    frozen = itemsize * (count_parameters(config) - count)
     moments = 8 * count - (4 * count_in_matrices(config) if muon else 0)
     if zero == 0:  # Its weights are their own fp32 master.
-        return {"weights": 4 * count, "gradients": 4 * count, "optimizer": moments}
+        return {"weights": 4 * count + frozen, "gradients": 4 * count, "optimizer": moments}
     whole_gradients = (4 if itemsize == 4 else 6) * count  # bf16 ones stay beside the sums.
     return {
-        "weights": itemsize * count // (sharding.workers if zero == 3 else 1),
+        "weights": (itemsize * count + frozen) // (sharding.workers if zero == 3 else 1),
         "gradients": whole_gradients if zero == 1 else 4 * count // sharding.workers,
         "optimizer": 0 if sharding.offload else (4 * count + moments) // sharding.workers,
     }
 
 
 def activation_bytes(config: GPTConfig, length: int, itemsize: int, recompute: bool) -> int:
-    """What one token of a row of `length` keeps for the backward pass."""
+    """What one token keeps for the backward pass, if it keeps its attention over `length`."""
     hidden = config.mlp_width * (2 if config.classic else 4)
     block = 8 * config.width + 4 * sum(config.qkv_widths) + hidden + config.heads * length
     kept = config.layers * (config.width if recompute else block)

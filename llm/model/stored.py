@@ -1,7 +1,7 @@
 """A model at rest: its config, its tokenizer, and weights that are read when they are asked for."""
 
 import zlib
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor
 from llm.chat import Renderer, with_template
 from llm.errors import UserError, require
 from llm.hub import MODEL_FILES, hub_source, locate
-from llm.model.config import GPTConfig
+from llm.model.config import Adapter, GPTConfig
 from llm.model.gpt import GPT, initial_weight, parameter_shapes
 from llm.model.hf_config import from_hf, to_hf
 from llm.model.hf_weights import HFWeights, Weights, save_weights
+from llm.model.layers import learns, merge
 from llm.model.tensor_files import SlicedTensors
 from llm.storage import Location, fingerprint
 from llm.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ class Model:
     weights: Weights
     generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
     files: dict[Location, int] = field(default_factory=dict)  # What the weights are read from.
+    source: str = ""  # Where it was opened from.
 
     @staticmethod
     def new(config: GPTConfig, tokenizer: Tokenizer, seed: int) -> "Model":
@@ -55,11 +57,12 @@ class Model:
             generation |= (folder / "generation_config.json").read_json()
 
         if (folder / "manifest.json").is_file():
-            weights, manifest = _checkpoint_weights(folder, config), folder / "manifest.json"
-            model = Model(config, tokenizer, weights, generation, manifest.files())
+            model = _from_checkpoint(folder, config, tokenizer)
+            model = replace(model, generation=generation, files=(folder / "manifest.json").files())
         else:
             stored = HFWeights(folder, config)
             model = Model(config, tokenizer, stored, generation, stored.files)
+        model = replace(model, source=name if hub_source(folder) else str(folder))
         return model.with_template(chat_template) if chat_template else model
 
     def as_writer(self) -> "Model":
@@ -79,8 +82,10 @@ class Model:
         return replace(self, config=replace(self.config, scores=True), weights=weights)
 
     def with_template(self, choice: str) -> "Model":
+        return self.with_tokenizer(with_template(self.tokenizer, choice))
+
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "Model":
         """New control tokens get the mean of the rows that there are."""
-        tokenizer = with_template(self.tokenizer, choice)
         config = replace(self.config, vocab_size=max(self.config.vocab_size, tokenizer.size))
         shapes = parameter_shapes(config)
 
@@ -91,6 +96,28 @@ class Model:
             return tensor
 
         return replace(self, config=config, tokenizer=tokenizer, weights=weights)
+
+    def with_adapter(self, rank: int | None, seed: int) -> "Model":
+        """A new adapter changes nothing yet."""
+        if rank is None:
+            return self
+        special = (token["id"] for token in self.tokenizer.added.values() if token["special"])
+        config = replace(
+            self.config, adapter=Adapter(rank, (*special,) or (self.tokenizer.eos_id,))
+        )
+        fresh = Model.new(config, self.tokenizer, seed).weights
+        return replace(
+            self, config=config, weights=lambda n: (fresh if ".lora_" in n else self.weights)(n)
+        )
+
+    def merged(self) -> "Model":
+        """The plain model that does what this one does with its adapter."""
+        if not (adapter := self.config.adapter):
+            return self
+        names, config = parameter_shapes(self.config), replace(self.config, adapter=None)
+        return replace(
+            self, config=config, weights=lambda n: merge(n, self.weights, adapter, names)
+        )
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -113,14 +140,26 @@ class Model:
 
     def build(self, device: torch.device, dtype: torch.dtype) -> GPT:
         """The model for inference."""
-        model = GPT.empty(self.config, device, dtype, weights=dtype).requires_grad_(False)
+        plain = self.merged()
+        model = GPT.empty(plain.config, device, dtype, weights=dtype).requires_grad_(False)
         for name, parameter in model.named_parameters():
-            parameter.copy_(self.weights(name))
+            parameter.copy_(plain.weights(name))
         return model
 
     def save(self, folder: Location) -> None:
-        save_weights(folder, self.config, self.weights)
+        plain = self.merged()
+        save_weights(folder, plain.config, plain.weights)
         self.save_description(folder)
+
+    @property
+    def adapter_entry(self) -> dict[str, Any] | None:
+        """For a checkpoint's manifest, which holds only what learns."""
+        base = (
+            {"base": self.source, "fingerprint": fingerprint(self.files)}
+            if self.config.adapter
+            else None
+        )
+        return base and base | asdict(self.config.adapter)  # type: ignore[arg-type]
 
     def save_description(self, folder: Location) -> None:
         """Everything but the weights. config.json goes last, as it marks a folder as whole."""
@@ -140,8 +179,21 @@ class Model:
         )
 
 
-def _checkpoint_weights(folder: Location, config: GPTConfig) -> Weights:
-    tensors, shapes = SlicedTensors(folder), parameter_shapes(config)
-    return lambda name: tensors.read(f"model/{name}/weight", 0, shapes[name].numel()).view(
-        shapes[name]
-    )
+def _from_checkpoint(folder: Location, config: GPTConfig, tokenizer: Tokenizer) -> Model:
+    tensors, base = SlicedTensors(folder), None
+    if entry := tensors.manifest.get("adapter"):
+        config = replace(config, adapter=Adapter(entry["rank"], tuple(entry["rows"])))
+        base = Model.open(entry["base"])
+        require(
+            fingerprint(base.files) == entry["fingerprint"],
+            f"{folder} adapts {entry['base']}, which has changed since",
+        )
+        base = base.with_tokenizer(tokenizer)
+    shapes = parameter_shapes(config)
+
+    def weights(name: str) -> Tensor:
+        if base and not learns(name, config):
+            return base.weights(name)
+        return tensors.read(f"model/{name}/weight", 0, shapes[name].numel()).view(shapes[name])
+
+    return Model(config, tokenizer, weights).merged()

@@ -34,3 +34,15 @@ def estimate_advantages(
 
 def whiten(values: Floats) -> Floats:
     return (values - values.mean()) / (values.std() + 1e-8)
+
+
+def group_advantages(scores: Floats, size: int) -> Floats:
+    """Each score against the others of its group, in standard deviations. Equal ones get 0."""
+    groups = scores.reshape(-1, size).astype(np.float64)
+    spread = (groups - groups.mean(1, keepdims=True)) / (groups.std(1, keepdims=True) + 1e-8)
+    return np.where(np.ptp(groups, axis=1, keepdims=True) > 0, spread, 0).ravel()
+
+
+def adapt_kl_weight(weight: float, kl: float, target: float) -> float:
+    """Ziegler's controller, which moves the weight by at most 5% an iteration."""
+    return weight * (1 + 0.25 * min(max(kl / target - 1, -0.2), 0.2))

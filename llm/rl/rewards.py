@@ -1,27 +1,24 @@
-"""What judges the responses: a reward model, or the user's Python function."""
+"""What judges the responses: a weighted sum of rewards, each named by the user."""
 
-import math
-import os
-import sys
-import traceback
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from llm.data.examples import Encoder
-from llm.data.sequences import Sequence
 from llm.errors import UserError, require
-from llm.messages import Conversation
+from llm.hub import MODEL_FILES, locate, split_suffix
 from llm.model.stored import Model
-from llm.rl.episode import Episode
-from llm.storage import Location, fingerprint
-from llm.train.forward import Frozen
+from llm.rl.episode import Episode, Judge
+from llm.rl.reward_code import BUILT_IN, CodeReward, FunctionReward, ServiceReward
+from llm.rl.reward_models import ClassifierReward, ModelReward
+from llm.storage import Location
 
-Judge = Callable[[list[Episode]], list[float]]
+Scores = NDArray[np.float64]  # [episodes, parts]
 
 
 class Reward(Protocol):
@@ -34,121 +31,70 @@ class Reward(Protocol):
     def load(self, dtype: torch.dtype, budget: int) -> Judge: ...
 
 
+@dataclass(frozen=True)
+class Panel:
+    parts: dict[str, Reward]  # By the label under which each is logged.
+    weights: list[float]  # A part past their end judges only held-out responses.
+
+    @staticmethod
+    def open(names: list[str], weights: list[float], policy: Model, today: datetime) -> "Panel":
+        parts: dict[str, Reward] = {}
+        for index, name in enumerate(names):
+            label = re.sub(r"\W+", "_", re.split("[:/]", name.rstrip("/"))[-1])
+            parts[f"{label}_{index}" if label in parts else label] = open_reward(
+                name, policy, today
+            )
+        return Panel(parts, weights)
+
+    @property
+    def has_models(self) -> bool:
+        return not all(isinstance(part, CodeReward) for part in self.parts.values())
+
+    def fingerprints(self) -> dict[str, str]:
+        prints, count = [part.fingerprint for part in self.parts.values()], len(self.weights)
+        return {"reward": " ".join(prints[:count]), "eval_reward": " ".join(prints[count:])}
+
+    def load(self, dtype: torch.dtype, budget: int) -> Callable[[list[Episode], bool], Scores]:
+        judges = [(label, part.load(dtype, budget)) for label, part in self.parts.items()]
+
+        def score(episodes: list[Episode], held_out: bool) -> Scores:
+            columns = []
+            for label, judge in judges[: None if held_out else len(self.weights)]:
+                columns.append(judge(episodes) if episodes else [])
+                finite = np.isfinite(columns[-1]).all()
+                require(finite, f"the reward {label} gave a score that is NaN or infinite")
+            return np.array(columns, np.float64).T
+
+        return score
+
+    def total(self, scores: Scores) -> NDArray[np.float64]:
+        return scores[:, : len(self.weights)] @ self.weights
+
+    def figures(self, scores: Scores) -> dict[str, float]:
+        means = zip(self.parts, scores.mean(0).tolist(), strict=False)
+        each = {f"reward_{label}": mean for label, mean in means if len(self.parts) > 1}
+        return {"reward": float(self.total(scores).mean())} | each
+
+
 def open_reward(name: str, policy: Model, today: datetime) -> Reward:
-    path, _, function = name.rpartition(":")
+    if name in BUILT_IN:
+        return CodeReward(name)
+    if name.startswith(("http://", "https://")):
+        return ServiceReward(name)
+    path, suffix = split_suffix(name)
     if path.endswith(".py"):
-        file = Location.of(path)
-        require(file.is_file(), f"--reward {path}: no such file")
-        reward = FunctionReward(file, function)
+        require(suffix, f"--reward {name}: name the function, as in {name}:NAME")
+        require(Location.of(path).is_file(), f"--reward {path}: no such file")
+        reward = FunctionReward(name, Location.of(path), suffix)
         reward.find()
         return reward
-    require(not name.endswith(".py"), f"--reward {name}: name the function, as in {name}:NAME")
-    model = Model.open(name)
+    config = locate(path, MODEL_FILES) / "config.json"
+    kinds = config.read_json().get("architectures") or [] if config.is_file() else []
     require(
-        model.config.scores, f"--reward {name} is no reward model: train one with `raygpt reward`"
+        any(kind.endswith("SequenceClassification") for kind in kinds),
+        f"--reward {name} is no reward model: train one with `raygpt reward`",
     )
-    return ModelReward(model, policy, today)
-
-
-@dataclass(frozen=True)
-class ModelReward:
-    model: Model
-    policy: Model
-    today: datetime
-
-    @property
-    def fingerprint(self) -> str:
-        return self.model.fingerprint
-
-    @property
-    def files_to_share(self) -> list[Location]:
-        return self.model.files_to_share
-
-    @property
-    def reads_policy_ids(self) -> bool:
-        ours, theirs = self.model.tokenizer, self.policy.tokenizer
-        same_ids = ours.fingerprint == theirs.fingerprint and ours.added == theirs.added
-        return same_ids and ours.chat_template == theirs.chat_template
-
-    def load(self, dtype: torch.dtype, budget: int) -> Judge:
-        scorer = Frozen(self.model, dtype)
-        context, same_ids = self.model.config.context, self.reads_policy_ids
-        encoder = Encoder(self.model.tokenizer, context, self.today)
-
-        def ids(episode: Episode) -> list[int]:
-            if same_ids:  # It was trained to judge at the end of a turn, so each response gets one.
-                body = episode.response[:-1] if episode.finish == "stop" else episode.response
-                return [*episode.prompt.ids, *body, self.policy.stop_ids[0]]
-            asked, answer = (
-                episode.prompt.conversation,
-                {"role": "assistant", "content": episode.text},
-            )
-            return encoder.whole(Conversation([*asked.messages, answer], asked.tools))
-
-        def judge(episodes: list[Episode]) -> list[float]:
-            examples = [(Sequence.scored(ids(episode)[-context:]),) for episode in episodes]
-            return scorer.measure(examples, budget).tolist()
-
-        return judge
-
-
-@dataclass(frozen=True)
-class FunctionReward:
-    file: Location
-    name: str
-
-    @property
-    def fingerprint(self) -> str:
-        return f"{fingerprint(self.file.files())}:{self.name}"
-
-    @property
-    def files_to_share(self) -> list[Location]:
-        return [self.file]
-
-    def find(self) -> Callable[..., Any]:
-        """Run the file as a module, which can import its neighbours."""
-        module = sys.modules["user_reward"] = ModuleType("user_reward")
-        module.__file__ = str(self.file)
-        sys.path.append(os.path.dirname(module.__file__))
-        try:
-            exec(compile(self.file.read(), module.__file__, "exec"), vars(module))
-        except Exception as error:
-            raise self._blame(error) from None
-        function = getattr(module, self.name, None)
-        if not callable(function):
-            raise UserError(f"{self.file} has no function {self.name!r}")
-        return function
-
-    def load(self, dtype: torch.dtype, budget: int) -> Judge:
-        function = self.find()
-
-        def judge(episodes: list[Episode]) -> list[float]:
-            prompts = [episode.prompt for episode in episodes]
-            names = {name for prompt in prompts for name in prompt.columns} - {
-                "prompts",
-                "responses",
-            }
-            columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
-            columns["messages"] = [prompt.conversation.messages for prompt in prompts]
-            columns["finish_reasons"] = [episode.finish for episode in episodes]
-            texts = [prompt.text for prompt in prompts], [episode.text for episode in episodes]
-            try:
-                scores = [float(score) for score in function(*texts, **columns)]
-            except Exception as error:
-                raise self._blame(error) from None
-            who = f"{self.file}:{self.name}"
-            require(
-                len(scores) == len(prompts),
-                f"{who} gave {len(scores)} scores for {len(prompts)} responses",
-            )
-            require(all(map(math.isfinite, scores)), f"{who} gave a score that is NaN or infinite")
-            return scores
-
-        return judge
-
-    def _blame(self, error: Exception) -> UserError:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(self.file)]
-        return UserError(
-            f"{self.file}:{lines[-1] if lines else self.name}: {type(error).__name__}: {error}"
-        )
+    try:
+        return ModelReward(Model.open(path), policy, today)
+    except UserError:  # Another layout, or several labels.
+        return ClassifierReward.open(path, suffix, today)

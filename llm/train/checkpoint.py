@@ -1,5 +1,6 @@
 """Checkpoints. They hold tensors by name, so any number of workers at any stage can resume one."""
 
+import math
 import re
 import zlib
 from collections.abc import Callable
@@ -14,13 +15,27 @@ from llm.storage import Location
 from llm.train.group import Group
 from llm.train.learner import Learner
 
-FILE_BYTES = 512 << 20
+FILE_BYTES = 128 << 20
 Slices = dict[str, tuple[int, Tensor]]  # For each key, where this worker's span starts, and it.
 
 
 def list_checkpoints(out: Location) -> dict[int, Location]:
     """The finished ones by step, the oldest first."""
     return {step: folder for step, folder in _folders(out) if (folder / "manifest.json").is_file()}
+
+
+def note_best(state: dict[str, Any], step: int, merit: float | None) -> bool:
+    """Whether this step beats the state's best on held-out data. If so, it must be saved."""
+    if merit is None or not merit > state.get("best", {}).get("merit", -math.inf):
+        return False
+    state["best"] = {"step": step, "merit": merit}
+    return True
+
+
+def best_checkpoint(out: Location, state: dict[str, Any]) -> dict[str, str]:
+    """For a stage's result."""
+    found = list_checkpoints(out).get(state.get("best", {}).get("step"))
+    return {"best_checkpoint": str(found)} if found else {}
 
 
 class Checkpoints:
@@ -53,11 +68,15 @@ class Checkpoints:
             learner.start_afresh()
         return None
 
-    def save(self, state: dict[str, Any], pinned: bool = False) -> None:
-        """`state` has the step, and all else that a resume needs. A pinned one is never pruned."""
+    def save(self, state: dict[str, Any], pinned: bool = False, wait: bool = False) -> None:
+        """`state` has the step, and all else that a resume needs.
+
+        A pinned one is never pruned, nor the one that the state names as the best. If the caller
+        will `wait`, nothing is copied first.
+        """
         self.wait()
         copies = {
-            key: (start, tensor.to("cpu", copy=True))
+            key: (start, tensor.to("cpu", copy=not wait))
             for role, learner in self._learners.items()
             for key, (start, tensor) in _slices(role, learner, once=True).items()
         }
@@ -67,8 +86,11 @@ class Checkpoints:
             "state": state,
             "updates": updates,
             "pinned": pinned,
+            "adapter": self._learners["model"].model.adapter_entry,
         }
         self._writing = self._writer.submit(self._write, copies, manifest)
+        if wait:
+            self.wait()
 
     def wait(self) -> None:
         if self._writing:
@@ -93,7 +115,7 @@ class Checkpoints:
         def finish() -> None:
             self._learners["model"].model.save_description(folder)
             (folder / "manifest.json").write_json(manifest | {"files": merged})
-            self._prune(step)
+            self._prune(step, manifest["state"].get("best", {}).get("step"))
 
         self._together(folder, folder.delete if leads else None)  # What a killed run left.
         self._together(folder, write_tensors)
@@ -113,10 +135,14 @@ class Checkpoints:
                 folder.delete()
             raise UserError(f"cannot write {folder}: {failure}. Earlier checkpoints are intact")
 
-    def _prune(self, newest: int) -> None:
+    def _prune(self, newest: int, best: int | None) -> None:
         whole = [step for step in list_checkpoints(self._out) if step <= newest]
         for step, folder in _folders(self._out):
-            if step < newest and step not in whole[-self._keep :] and not _is_pinned(folder):
+            if (
+                step < newest
+                and step not in (best, *whole[-self._keep :])
+                and not _is_pinned(folder)
+            ):
                 (folder / "manifest.json").delete()  # First, so that it never looks whole.
                 folder.delete()
 

@@ -11,18 +11,24 @@ from torch import Tensor, nn
 
 from llm.data.packing import MicroBatch, pack, split
 from llm.data.sequences import Example
-from llm.model.attention import PackedAttention
+from llm.model.attention import FlashAttention, PackedAttention
 from llm.model.device import local_device
-from llm.model.gpt import GPT
-from llm.model.head import Softmax, TokenHead
+from llm.model.gpt import GPT, Attention
+from llm.model.head import Softmax, Term, TokenHead
 from llm.model.stored import Model
+
+
+def attention_for(batch: MicroBatch, dtype: torch.dtype) -> Attention:
+    if batch.tokens.is_cuda and dtype == torch.bfloat16:
+        return FlashAttention(batch.starts, batch.tokens.shape[1])
+    return PackedAttention(batch.positions)
 
 
 class Outputs:
     """The model's hidden states at a micro-batch's picks, waiting for its head."""
 
     def __init__(self, model: GPT, batch: MicroBatch, softmax: Softmax) -> None:
-        attention = PackedAttention(batch.positions)
+        attention = attention_for(batch, model.dtype)
         hidden = model(batch.tokens.flatten(), batch.positions.flatten(), attention)
         self._hidden = hidden.index_select(0, batch.picks)  # [P, width]
         self._head, self._targets, self._softmax = model.head, batch.targets, softmax
@@ -35,9 +41,12 @@ class Outputs:
         """Of the targets: fp32 [P]."""
         return self._head(self._hidden, self._targets, self._softmax)
 
-    def weighted_log_prob(self, weights: Tensor) -> Tensor:
-        """(log_probs() * weights).sum(), for a quarter less work in the head."""
-        return self._head(self._hidden, self._targets, self._softmax, weights)
+    def summed(self, term: Term) -> tuple[Tensor, Tensor]:
+        """The sum of a term of each log-probability, and those [P] with no gradient.
+
+        It is a quarter less work in the head than going through `log_probs`.
+        """
+        return self._head(self._hidden, self._targets, self._softmax, term)
 
     def logits(self) -> Tensor:
         """[P, vocab], so only for a few picks."""

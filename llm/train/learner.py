@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as List
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,15 +16,24 @@ from llm.data.sequences import Example, count_tokens
 from llm.model.device import local_device
 from llm.model.gpt import GPT
 from llm.model.head import Softmax
+from llm.model.layers import Adapted, learns
 from llm.model.stored import Model
 from llm.train.forward import Forward, Outputs, compile_model
 from llm.train.group import Group
-from llm.train.objectives import Objective, Sums
+from llm.train.objectives import NEXT_TOKEN, Objective, Sums
 from llm.train.optimizer import PiecewiseOptimizer, Rates
 from llm.train.plan import Plan
 from llm.train.zero import Zero, weights_dtype
 
 Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Text whose next-token loss is added to a step's own."""
+
+    examples: List[Example]
+    weight: float
 
 
 class Learner:
@@ -46,6 +56,10 @@ class Learner:
         )
         gpt = GPT.empty(model.config, self._device, dtype, weights_dtype(plan.sharding, dtype))
         gpt.recompute = plan.recompute
+        self._adapted = [m for m in gpt.modules() if isinstance(m, Adapted) and m.adapted]
+        for name, parameter in gpt.named_parameters():
+            if not learns(name, model.config):
+                parameter.requires_grad_(False).copy_(model.weights(name))
         if plan.compile:
             compile_model(gpt, plan.ragged)
         self.optimizer = PiecewiseOptimizer(gpt, rates, self._device, dtype)
@@ -60,21 +74,18 @@ class Learner:
                 piece.weight.copy_(whole[piece.start : piece.start + piece.size])
         self.zero.publish()
 
-    def step(self, examples: List[Example], objective: Objective, lr_scale: float) -> Metrics:
+    def step(
+        self, examples: List[Example], objective: Objective, lr_scale: float, mix: Mix | None = None
+    ) -> Metrics:
         """One update on the mean loss over all workers. If that is not finite, nothing changes."""
-        batches, count, tokens = self._share(examples, objective)
-        totals = []
-        for batch in batches:
-            sums = self.zero.forward(batch, objective.sums)
-            loss = sums["loss"] * (self.group.size / count)
-            # This factor is 1, unless the loss is not finite: then it spoils the gradient too.
-            self.zero.backward(loss * (1 + 0 * loss.detach()))
-            totals.append({name: value.detach() for name, value in sums.items()})
+        sums, count, tokens = self._add_gradient(examples, objective, 1.0)
+        mixed = mix and self._add_gradient(mix.examples, NEXT_TOKEN, mix.weight)
         self.optimizer.scale = lr_scale
         self.zero.step()
-        norm = self.zero.gradient_norm()
+        norm = self.zero.gradient_norm().item()  # The host first waits here, with all work queued.
         self.optimizer.updates += math.isfinite(norm)
-        return self._means(totals, count) | {"grad_norm": norm, "tokens": tokens}
+        extra = {"pretrain_loss": self._means(*mixed[:2])["loss"]} if mixed else {}
+        return self._means(sums, count) | extra | {"grad_norm": norm, "tokens": tokens}
 
     def evaluate(self, examples: List[Example], objective: Objective) -> Metrics:
         batches, count, _ = self._share(examples, objective)
@@ -91,6 +102,29 @@ class Learner:
         with _inference():
             parts = [self.zero.forward(batch, reader or self._forward.natural) for batch in batches]
         return torch.cat(parts).float().cpu().numpy()
+
+    def read_unadapted(self, examples: List[Example]) -> NDArray[np.float32]:
+        """What the base model under the adapter gives."""
+        for module in self._adapted:
+            module.adapted = False
+        try:
+            return self.read(examples)
+        finally:
+            for module in self._adapted:
+                module.adapted = True
+
+    def _add_gradient(
+        self, examples: List[Example], objective: Objective, weight: float
+    ) -> tuple[list[Sums], float, int]:
+        batches, count, tokens = self._share(examples, objective)
+        totals = []
+        for batch in batches:
+            sums = self.zero.forward(batch, objective.sums)
+            loss = sums["loss"] * (weight * self.group.size / count)
+            # This factor is 1, unless the loss is not finite: then it spoils the gradient too.
+            self.zero.backward(loss * (1 + 0 * loss.detach()))
+            totals.append({name: value.detach() for name, value in sums.items()})
+        return totals, count, tokens
 
     def _share(
         self, examples: List[Example], objective: Objective | None

@@ -1,4 +1,4 @@
-"""The loop that each worker runs for pretraining, SFT and reward models."""
+"""The loop that each worker runs for pretraining, SFT, reward models and DPO."""
 
 import itertools
 import math
@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from llm.data.feeds import Feed
 from llm.data.sequences import Example, deal
 from llm.errors import require
-from llm.model.device import local_device, measure_peak_flops
+from llm.model.device import local_device, peak_flops
 from llm.model.stored import Model
 from llm.storage import Location
-from llm.train.checkpoint import Checkpoints
+from llm.train.checkpoint import Checkpoints, note_best
 from llm.train.group import Group
 from llm.train.journal import Journal, Row, read_metrics
 from llm.train.learner import Learner
@@ -39,6 +39,7 @@ class Job:
     flops_per_token: float
     sample_prompts: list[list[int]] = field(default_factory=list)
     bytes_per_token: float | None = None  # Of the held-out text.
+    keeps_best: bool = False  # Save whenever the held-out loss is the lowest so far.
     # Another run, and its checkpoint to go on from.
     origin: tuple[Location, Location] | None = None
 
@@ -72,17 +73,19 @@ class Loop:
             return
         batches = job.feed.batches(start, settings.total_steps, group.rank, group.size)
         first = ThreadPoolExecutor(1).submit(next, batches)  # A pipeline takes seconds to start.
-        state = state or {"before": self._evaluate()}
+        # A model that has learned nothing does the same on any text, so a little is enough.
+        state = state or {"before": self._evaluate(None if job.model.files else 16)}
         journal = Journal(job.out, self._rows_up_to(start), settings.wandb) if self._leads else None
         cadence, saved_at, skips = Interval.parse(settings.checkpoint_every), time.monotonic(), 0
 
         for step, examples in enumerate(itertools.chain([first.result()], batches), start + 1):
             row = self._learn(step, examples)
             skips = skips + 1 if row.get("skipped") else 0
-            last = step == settings.total_steps
+            last, best = step == settings.total_steps, False
             if settings.evaluates_at(step):
                 state["after"] = self._evaluate()
                 row |= {f"val_{name}": value for name, value in state["after"].items()}
+                best = job.keeps_best and note_best(state, step, -row.get("val_loss", math.inf))
                 row |= write_samples(self._learner, job.sample_prompts)
             if journal:
                 journal.add(row)
@@ -92,19 +95,19 @@ class Loop:
             wish = (self._listener.wants_stop(), cadence.is_due(step, time.monotonic() - saved_at))
             stop, due = group.stack(*wish)[0].bool().tolist()
             pinned, diverged = step == settings.last_stable_step, skips >= MOST_SKIPS
-            if journal and (last or stop or due or pinned or diverged):
+            saving = last or stop or due or pinned or best
+            if journal and (saving or diverged):
                 journal.flush()  # A checkpoint never gets ahead of the metrics.
             require(
                 not diverged,
                 f"{skips} steps in a row were not finite, up to step {step}: lower --lr",
             )
-            if last or stop or due or pinned:
-                self._checkpoints.save(state | {"step": step}, pinned)
+            if saving:
+                self._checkpoints.save(state | {"step": step}, pinned, wait=last or stop)
                 saved_at = time.monotonic()
             self._checkpoints.raise_if_failed()
             if stop:
                 break
-        self._checkpoints.wait()
         if journal:
             journal.close()
 
@@ -113,7 +116,7 @@ class Loop:
         metrics = self._learner.step(examples, job.objective, scale)
         speed = metrics["tokens"] / (time.perf_counter() - began)
         if not self._peak or step.bit_count() == 1:  # Now and then, as start-up disturbs it.
-            peak = measure_peak_flops(local_device(), job.plan.hardware.dtype)
+            peak = peak_flops(local_device(), job.plan.hardware.dtype)
             self._peak = max(self._peak, peak * self._group.size)
         row: Row = {"step": step, **metrics, "lr": scale * (job.rates.muon or job.rates.adamw)}
         row |= {"tokens_per_second": speed, "utilisation": speed * job.flops_per_token / self._peak}
@@ -122,9 +125,9 @@ class Loop:
             row["skipped"] = True
         return row
 
-    def _evaluate(self) -> dict[str, Any]:
-        job = self._job
-        metrics = self._learner.evaluate(self._held_out, job.objective) if job.held_out else {}
+    def _evaluate(self, most: int | None = None) -> dict[str, Any]:
+        job, examples = self._job, self._held_out[:most]
+        metrics = self._learner.evaluate(examples, job.objective) if job.held_out else {}
         if metrics and job.bytes_per_token:
             metrics["bits_per_byte"] = metrics["loss"] / math.log(2) / job.bytes_per_token
         return metrics

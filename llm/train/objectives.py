@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -32,13 +33,14 @@ def count_pairs(example: Example) -> float:
 
 
 def cross_entropy(outputs: Outputs, batch: MicroBatch) -> Sums:
-    return {"loss": -outputs.weighted_log_prob(batch.notes["weight"])}
+    weights = batch.notes["weight"]
+    return {"loss": outputs.summed(lambda log_probs, rows: -weights[rows] * log_probs)[0]}
 
 
-def bradley_terry(outputs: Outputs, batch: MicroBatch) -> Sums:
-    """Over every pair of a ranking that is no tie. Each response has one pick."""
-    scores, ranks = outputs.scores(), batch.notes["rank"]
-    beats = (batch.examples[:, None] == batch.examples) & (ranks[:, None] < ranks)  # [P, P]
+def bradley_terry(scores: Tensor, batch: MicroBatch) -> Sums:
+    """Over every pair of a ranking that is no tie. scores: [S], one for each response."""
+    ranks, lengths = batch.notes["rank"][batch.lasts], batch.notes["length"][batch.lasts]
+    beats = (batch.examples[:, None] == batch.examples) & (ranks[:, None] < ranks)  # [S, S]
 
     def over_pairs(values: Tensor) -> Tensor:
         return torch.where(beats, values, 0).sum()
@@ -49,10 +51,26 @@ def bradley_terry(outputs: Outputs, batch: MicroBatch) -> Sums:
     return {
         "loss": over_pairs(-F.logsigmoid(scores[:, None] - scores)),
         "accuracy": wins(scores),
-        "longer_wins": wins(batch.notes["length"]),
+        "longer_wins": wins(lengths),
+        "margin": over_pairs(scores[:, None] - scores),
         "score": over_pairs((scores[:, None] + scores) / 2),
     }
 
 
+def scored_preference(outputs: Outputs, batch: MicroBatch) -> Sums:
+    return bradley_terry(outputs.scores(), batch)
+
+
+def direct_preference(outputs: Outputs, batch: MicroBatch, beta: float) -> Sums:
+    """DPO: a response's score is beta times its log-ratio to the reference."""
+    log_ratios = outputs.log_probs() - batch.notes["reference"]
+    totals = log_ratios.new_zeros(len(batch.lasts)).index_add(0, batch.sequences, log_ratios)
+    return bradley_terry(beta * totals, batch)
+
+
+def dpo_objective(beta: float) -> Objective:
+    return Objective(partial(direct_preference, beta=beta), count_pairs)
+
+
 NEXT_TOKEN = Objective(cross_entropy, count_picks)
-PREFERENCE = Objective(bradley_terry, count_pairs)
+PREFERENCE = Objective(scored_preference, count_pairs)

@@ -57,11 +57,11 @@ class PiecewiseOptimizer(torch.optim.Optimizer):
     def __init__(
         self, model: nn.Module, rates: Rates, device: torch.device, dtype: torch.dtype
     ) -> None:
-        super().__init__(model.parameters(), {"lr": rates.adamw})
+        super().__init__([p for p in model.parameters() if p.requires_grad], {"lr": rates.adamw})
         self.rates, self.device, self.dtype = rates, device, dtype
         self.scale = 1.0  # The schedule's share of the rates.
         self.updates = 0  # Those before the one at hand.
-        self.is_finite: Callable[[], bool] = lambda: True
+        self.is_finite: Callable[[], Tensor] = lambda: torch.tensor(True, device=device)
         self.pieces: list[Piece] = []
 
     def adopt(self, pieces: list[Piece]) -> None:
@@ -72,8 +72,8 @@ class PiecewiseOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        if not self.is_finite():
-            return
+        """If the gradient is not finite, nothing changes. The host does not wait to know."""
+        self._finite = self.is_finite().to(self.pieces[0].flat.device)
         # ZeRO 3 offers a large model's flat tensors one by one.
         offered = {id(flat) for group in self.param_groups for flat in group["params"]}
         pieces = [piece for piece in self.pieces if id(piece.flat) in offered]
@@ -92,7 +92,8 @@ class PiecewiseOptimizer(torch.optim.Optimizer):
             [piece.moments["momentum"] for piece in pieces],
             [piece.moments["variance"] for piece in pieces],
             [],
-            [piece.weight.new_full((), self.updates) for piece in pieces],
+            list(self._finite.new_full([len(pieces)], self.updates, dtype=torch.float32)),
+            found_inf=(~self._finite).float(),
             fused=True,
             amsgrad=False,
             beta1=min(BETAS[0], momentum_at(self.updates)) if self.rates.muon else BETAS[0],
@@ -128,14 +129,15 @@ class PiecewiseOptimizer(torch.optim.Optimizer):
     def _direction(self, piece: Piece) -> Tensor:
         """Update the momentum, and look ahead along it, as Nesterov does."""
         kept = momentum_at(self.updates)
-        momentum = piece.moments["momentum"].lerp_(piece.gradient, 1 - kept)
-        return piece.gradient.lerp_(momentum, kept).to(self.device, self.dtype)
+        gradient, momentum = piece.gradient, piece.moments["momentum"]
+        torch.where(self._finite, gradient, momentum, out=gradient)
+        return gradient.lerp_(momentum.lerp_(gradient, 1 - kept), kept).to(self.device, self.dtype)
 
     def _move(self, piece: Piece, update: Tensor) -> None:
-        rate, (rows, columns) = (self.rates.muon or 0) * self.scale, piece.shape
+        rate, (rows, columns) = self._finite * (self.rates.muon or 0.0) * self.scale, piece.shape
         if self.rates.weight_decay:
             piece.weight.mul_(1 - rate * self.rates.weight_decay)
-        piece.weight.add_(update.to(piece.flat.device), alpha=-rate * max(1, rows / columns) ** 0.5)
+        piece.weight.addcmul_(update.to(rate.device), rate, value=-(max(1, rows / columns) ** 0.5))
 
 
 def momentum_at(updates: int) -> float:

@@ -96,7 +96,8 @@ def make_plan(
         fixed += head_bytes(
             config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device])
         )
-        each = activation_bytes(config, work.length, itemsize, recompute)
+        flash = hardware.cuda and itemsize == 2
+        each = activation_bytes(config, 0 if flash else work.length, itemsize, recompute)
         if fixed + fewest * each <= usable:
             fitting = min(int(usable - fixed) // each, FAST_MICRO_BATCH[device])
             tokens = settings.micro_batch_tokens or 1 << fitting.bit_length() - 1
@@ -120,7 +121,8 @@ def _layouts(
     def choices(given: bool | None, possible: bool = True) -> list[bool]:
         return [given] if given is not None else [False, True][: 1 + possible]
 
-    stages = [1, 2, 3] if workers.most > 1 else [0, 2]
+    # Only from stage 2 on does DeepSpeed send gradients while the backward pass still runs.
+    stages = [1, 2, 3][hardware.cuda :] if workers.most > 1 else [0, 2]
     for offload in choices(settings.offload, possible=hardware.cuda):
         for recompute in choices(settings.recompute):
             for zero in stages if settings.zero is None else [settings.zero]:

@@ -90,10 +90,7 @@ class Training:
         self.require_positive("steps", "epochs", "batch_size", "seq_len", "lr", "clip")
         self.require_positive("micro_batch_tokens", "eval_every", "keep_checkpoints", "decay")
         require(self.decay <= 1, "--decay is a share of the run: at most 1")
-        for name in ("warmup", "weight_decay", "seed"):
-            require(
-                (getattr(self, name) or 0) >= 0, f"--{name.replace('_', '-')} cannot be negative"
-            )
+        self.require_not_negative("warmup", "weight_decay", "seed")
         parse_range(1 if self.workers is None else self.workers, "--workers")
         Interval.parse(self.checkpoint_every)
         parse_count(self.tokens or "1")
@@ -103,6 +100,11 @@ class Training:
             value = getattr(self, name)
             valid = value is None or 0 < value < math.inf
             require(valid, f"--{name.replace('_', '-')} must be above 0, not {value}")
+
+    def require_not_negative(self, *names: str) -> None:
+        for name in names:
+            valid = 0 <= (getattr(self, name) or 0) < math.inf
+            require(valid, f"--{name.replace('_', '-')} cannot be negative")
 
     def sized(self, examples: int, example_tokens: float) -> Self:
         """Settle the length of the run in steps, for so many examples of that mean size."""

@@ -40,7 +40,8 @@ class Zero:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It needs a compiler.
         self._deepspeed, self._model, self._stage = deepspeed, model, sharding.zero
-        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        shapes = {name: parameter.shape for name, parameter in learning.items()}
         if sharding.zero == 3:  # Gather a block at a time, so that no hook splits its graph.
             deepspeed.utils.set_z3_leaf_modules(root, [Block])
         self._engine = deepspeed.initialize(
@@ -53,15 +54,19 @@ class Zero:
         if sharding.zero == 0 and group.size == 1:  # It would copy every gradient out and back.
             self._engine.enable_backward_allreduce = False
 
+        for parameter in model.parameters() if sharding.zero == 0 else []:
+            if not parameter.requires_grad:  # DeepSpeed takes only fp32, and then lets it be.
+                parameter.data = parameter.data.to(model.dtype)
+
         pieces = [
             Piece(name, shapes[name], *self._locate(parameter, shapes[name].numel(), group.rank))
-            for name, parameter in model.named_parameters()
+            for name, parameter in learning.items()
         ]
         table = group.stack(*(piece.size for piece in pieces)).long()
         for piece, sizes in zip(pieces, table.T.tolist(), strict=True):
             piece.sizes = sizes
         optimizer.adopt(pieces)
-        optimizer.is_finite = lambda: math.isfinite(self.gradient_norm())
+        optimizer.is_finite = lambda: self.gradient_norm().isfinite()
 
     def forward(self, *inputs: Any) -> Any:
         releasing = self._stage == 3 and torch.is_grad_enabled()
@@ -75,13 +80,13 @@ class Zero:
     def step(self) -> None:
         self._engine.step()
 
-    def gradient_norm(self) -> float:
+    def gradient_norm(self) -> Tensor:
         """Before clipping. DeepSpeed marks a norm that is not finite as negative."""
         owner = self._engine.optimizer if self._stage else self._engine
-        overflow = getattr(owner, "overflow", False)
-        return (
-            math.nan if overflow or owner._global_grad_norm < 0 else float(owner._global_grad_norm)
-        )
+        if getattr(owner, "overflow", False):
+            return torch.tensor(math.nan)
+        norm = torch.as_tensor(owner._global_grad_norm).reshape(())
+        return norm.where(norm >= 0, math.nan)
 
     def publish(self) -> None:
         """Copy the pieces' weights into the model."""
@@ -97,7 +102,7 @@ class Zero:
         """A copy of one whole parameter. At stage 3, all workers must ask together."""
         parameter = self._model.get_parameter(name)
         with self._deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
-            return parameter.detach().to("cpu", self._model.dtype, copy=True)
+            return parameter.detach().to(self._model.dtype, copy=True)
 
     def _locate(self, parameter: Any, elements: int, rank: int) -> tuple[int, int, Tensor, int]:
         """This worker's span of a parameter, and where its fp32 master lies."""

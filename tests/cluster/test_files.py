@@ -17,7 +17,7 @@ from jobs.recipe import SHIPPED, resolve
 from llm.hardware import Hardware
 from llm.model.config import GPTConfig, preset
 from llm.nodes import types_in
-from llm.rl.ppo import workload
+from llm.rl.stages import workload
 from llm.train.plan import Workload, make_plan
 from llm.workers import fit
 from serve.settings import ServeSettings
@@ -96,7 +96,7 @@ def test_a_launcher_file_is_valid(name):
 
 
 @pytest.mark.parametrize(
-    "recipe", [f for f in SHIPPED.iterdir() if f.stem != "quickstart"], ids=lambda f: f.stem
+    "recipe", [f for f in SHIPPED.iterdir() if "Fits" in f.read_text()], ids=lambda f: f.stem
 )
 def test_a_recipe_resolves_as_its_header_says_and_fits_its_cluster(recipe):
     text = recipe.read_text()
@@ -113,9 +113,6 @@ def test_a_recipe_resolves_as_its_header_says_and_fits_its_cluster(recipe):
         config = preset(settings.model, 65_536) if name == "pretrain" else QWEN3_8B
         length = settings.length_for(config.context)
         work = Workload(length, length * (2 if name == "reward" else 1), 1e9, ragged=False)
-        work = (
-            workload(config, length, settings.batch_size // 16, 1e9, H100)
-            if name == "ppo"
-            else work
-        )
+        if name in ("ppo", "grpo"):
+            work = workload(settings, config, length, 1e9, workers.least, H100)
         assert make_plan(replace(settings, offload=False), config, work, workers, H100)

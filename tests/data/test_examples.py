@@ -1,10 +1,16 @@
+import csv
+import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from llm.data.examples import Encoder, load_dataset
+from jobs.inspection import InspectSettings, inspect
+from llm.data.examples import Encoder
 from llm.data.readers import find_files
+from llm.data.records import load_dataset
 from llm.errors import UserError
+from llm.train.objectives import PREFERENCE
 from tests.helpers import assistant, user, write_records
 
 QUESTION = "Add these.\n\n1 2"
@@ -23,6 +29,9 @@ PAIRS = [
     {"instruction": "Add these.", "input": "1 2", "output": "?", "chosen": "3", "rejected": "4"},
     {"prompt": [user(QUESTION)], "chosen": [assistant("3")], "rejected": [assistant("4")]},
     {"chosen": [user(QUESTION), assistant("3")], "rejected": [user(QUESTION), assistant("4")]},
+    {k: f"\n\nHuman: {QUESTION}\n\nAssistant: {n}" for k, n in (("chosen", 3), ("rejected", 4))},
+    {"prompt": QUESTION, "responses": ["3", "4"], "ranks": [1, 2]},
+    {"messages": [user(QUESTION)], "responses": ["3", "4"], "scores": [9.5, 2]},
 ]
 
 
@@ -90,3 +99,44 @@ def test_a_bad_record_is_named(encoder, tmp_path, record, message):
     files = find_files([write_records(tmp_path / "a.jsonl", [CONVERSATIONS[0], record])])
     with pytest.raises(UserError, match=message):
         load_dataset(files, {}, encoder.conversation)
+
+
+def test_a_ranking_keeps_its_ties_and_computes_each_response_once(encoder):
+    record = {"prompt": "q", "responses": ["a", "b", "c", "b"], "scores": [5, 7, 5, 7]}
+    example = encoder.ranking(record)
+    assert [sequence.notes["rank"][0] for sequence in example] == [1, 0, 1]
+    assert PREFERENCE.count(example) == 2
+
+
+def test_plain_texts_with_a_shared_start_are_cut_between_words(tokenizer):
+    encoder = Encoder(replace(tokenizer, chat_template=None), limit=64)
+    sides = encoder.preference({"chosen": "It was good", "rejected": "It was gory"})
+    assert [tokenizer.decode(side.targets.tolist()) for side in sides] == [" good", " gory"]
+
+
+def test_inspect_shows_what_is_learned_under_other_names_and_counts_cuts(
+    model_folder, tokenizer, tmp_path
+):
+    talk = [user("a"), assistant("b"), user("c"), assistant("d")]
+    with (tmp_path / "a.csv").open("w") as file:
+        rows = [["prompt", "dialogue"], ["", json.dumps(talk)]]
+        rows += [
+            ["", json.dumps([*talk, user("e " * 40), assistant("f")])],
+            ["", json.dumps(talk[:1])],
+        ]
+        csv.writer(file).writerows(rows)
+    (tmp_path / "t.jinja").write_text("{{ mood }}" + tokenizer.chat_template)
+    settings = {"columns": ["messages=dialogue"], "seq_len": 30, "system": "s"}
+    settings |= {
+        "chat_template": str(tmp_path / "t.jinja"),
+        "chat_template_kwargs": '{"mood": "!"}',
+    }
+    result = inspect(
+        InspectSettings(data=[str(tmp_path / "a.csv")], model=model_folder, **settings)
+    )
+    assert result["examples"] == 2
+    assert result["dropped"] == {"the turns past 30 tokens": 1, "no assistant turn": 1}
+    for record in result["records"]:
+        ids = np.array(record["token_ids"])
+        assert spell(tokenizer, ids).startswith("!<|developer|>s<|end|><|user|>a")
+        assert spell(tokenizer, ids[np.flatnonzero(record["weights"])]) == "b<|end|>d<|end|>"

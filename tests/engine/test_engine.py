@@ -3,10 +3,13 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from llm.data.sequences import Sequence
 from llm.engine.cpu.runner import CpuRunner
@@ -14,10 +17,12 @@ from llm.engine.engine import Engine, EngineSettings
 from llm.engine.request import Request, Sampling
 from llm.errors import UserError
 from llm.model.config import classic_config
+from llm.model.device import has_native_bf16
 from llm.model.gpt import parameter_shapes
 from llm.model.head import Softmax
+from llm.model.stored import Model
 from llm.train.forward import Frozen
-from tests.helpers import CONFIG, random_model
+from tests.helpers import CONFIG, CPU, random_model
 
 
 def engine_for(model, **settings):
@@ -194,3 +199,36 @@ def test_the_kernels_also_run_on_a_cpu_with_no_dot_product_instructions(tmp_path
     }
     command = [sys.executable, "-m", "tests.engine.products"]
     subprocess.run(command, env=os.environ | plain, check=True)
+
+
+def test_rows_that_the_tokenizer_has_no_text_for_are_masked_here_and_in_the_learner(tokenizer):
+    model, batch = random_model(replace(CONFIG, vocab_size=800), tokenizer), requests()
+    assert max(map(max, run(engine_for(model), batch))) < tokenizer.size
+    learner = Frozen(model, torch.float32, Softmax(vocab_size=tokenizer.size))
+    expected = learner.measure([(Sequence.continuing(r.prompt, r.response),) for r in batch], 300)
+    np.testing.assert_allclose([c.logprob for r in batch for c in r.chosen], expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_native_bf16(CPU), reason="bf16 would be emulated, for minutes")
+def test_in_bf16_the_gap_to_the_learner_is_near_that_within_transformers(from_hub):
+    folder = from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, engine = (opened := Model.open(folder)), engine_for(opened, precision="bf16")
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    prompts = torch.tensor(model.tokenizer.encode(topics["assert"])[:96]).view(8, 12)
+    for temperature in (0.7, 1.0):
+        sampling = partial(Sampling, max_tokens=32, temperature=temperature)
+        batch = [Request(ids, sampling(seed=seed)) for seed, ids in enumerate(prompts.tolist())]
+        run(engine, batch)
+        examples = [(Sequence.continuing(r.prompt, r.response),) for r in batch]
+        learned = Frozen(model, torch.bfloat16, Softmax(temperature)).measure(examples, 999)
+        ours = np.abs([c.logprob for r in batch for c in r.chosen] - learned).mean()
+
+        ids, cache = torch.tensor([request.tokens for request in batch]), DynamicCache()
+        with torch.no_grad():
+            steps = ids[:, :-1].split([12] + [1] * 31, 1)
+            cached = torch.stack([theirs(s, past_key_values=cache).logits[:, -1] for s in steps], 1)
+            both = torch.stack([cached, theirs(ids).logits[:, 11:-1]]).float() / temperature
+        picked = both.log_softmax(3).take_along_dim(ids[None, :, 12:, None], 3)
+        reference = picked.diff(dim=0).abs().mean().item()
+        assert ours <= 2 * reference

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import socket
-import time
 from pathlib import Path
 
 import psutil
@@ -13,7 +12,7 @@ from jobs.commands import COMMANDS
 from jobs.recipe import resolve
 from jobs.sample_data import follows_rule
 from llm.errors import UserError
-from tests.helpers import background, raygpt
+from tests.helpers import await_until, background, living, raygpt
 
 
 def stages(recipe, *flags):
@@ -28,7 +27,7 @@ def test_stages_hand_over_and_flags_beat_the_recipe():
         "/runs/tokenizer",
         "/runs/prepare",
     )
-    assert (found["ppo"].model, found["ppo"].reward) == ("/runs/sft", "/runs/reward")
+    assert (found["ppo"].model, found["ppo"].reward) == ("/runs/sft", ["/runs/reward"])
     assert (found["sft"].lr, found["sft"].batch_size, found["sft"].compile) == (1e-5, 64, False)
     assert (found["pretrain"].steps, found["pretrain"].tokens) == (None, "2M")
     assert found["ppo"].data == ["/runs/a b", "/runs/c"]
@@ -89,7 +88,6 @@ def test_ctrl_c_ends_a_server_with_all_its_processes(model_folder):
         family = psutil.Process(server.pid).children(recursive=True)
         server.send_signal(signal.SIGINT)
         assert server.wait(60) == 0
-    time.sleep(0.5)
-    assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    await_until(lambda: not living(family), seconds=5)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", int(url.split(":")[2].removesuffix("/v1"))))

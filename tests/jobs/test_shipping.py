@@ -39,7 +39,7 @@ def test_a_job_finds_its_inputs_and_gets_nothing_else(shipment, words, monkeypat
     settings = COMMANDS[name].parse(flags)
     settings = resolve(settings)[0].settings if name == "run" else settings
 
-    code, _, function = settings.reward.partition(":")
+    code, _, function = settings.reward[0].partition(":")
     assert function == "score"
     assert all(
         (shipment.folder / p).is_file()

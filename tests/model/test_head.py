@@ -16,7 +16,7 @@ def test_chunks_give_the_plain_values_and_gradients(summed, monkeypatch):
 
     plain = (hidden @ module.weight[:390].T / 0.7).log_softmax(1)[range(30), targets] @ weights
     ours = (
-        module(hidden, targets, softmax, weights)
+        module(hidden, targets, softmax, lambda given, rows: given * weights[rows])[0]
         if summed
         else module(hidden, targets, softmax) @ weights
     )

@@ -17,6 +17,7 @@ from llm.model.memory import Sharding, state_bytes
 from llm.model.stored import Model
 from llm.storage import Location
 from llm.train.checkpoint import Checkpoints, list_checkpoints
+from llm.train.forward import Frozen
 from llm.train.learner import Learner
 from llm.train.objectives import NEXT_TOKEN, PREFERENCE
 from llm.train.optimizer import BETAS, EPSILON, Rates, momentum_at, orthogonalise
@@ -275,3 +276,39 @@ def test_a_workers_state_is_what_the_formula_says(on_workers, tokenizer, zero):
     expected = sum(state_bytes(config, Sharding(2, zero), itemsize=2, muon=True).values())
     for measured in on_workers(measure):
         assert measured == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("zero", "dtype"), [(0, "float32"), (2, "float32"), (3, "float32"), (0, "bfloat16")]
+)
+def test_lora_learns_beside_its_base_and_merges_to_the_same_model(
+    on_workers, model_folder, tmp_path, zero, dtype
+):
+    base, out, examples = Model.open(model_folder), Location.of(tmp_path), batch(0)
+
+    def train(group):
+        adapted = base.with_adapter(rank=4, seed=0)
+        learner = learner_for(
+            adapted, group, zero, Rates(0.01, None, 0), dtype=getattr(torch, dtype)
+        )
+        before = learner.read(examples)
+        for _ in range(5):
+            learner.step(share(examples, group), NEXT_TOKEN, 1.0)
+        Checkpoints(out, {"model": learner}, keep=1).save({"step": 1}, wait=True)
+        return before, learner.read_unadapted(examples), learner.read(examples)
+
+    before, unadapted, after = on_workers(train)[0]
+    merged, tolerance = (
+        Model.open(str(list_checkpoints(out)[1])),
+        1e-4 if dtype == "float32" else 0.1,
+    )
+    np.testing.assert_array_equal(unadapted, before)
+    np.testing.assert_allclose(
+        Frozen(base, torch.float32).measure(examples, 300), before, atol=tolerance
+    )
+    np.testing.assert_allclose(
+        Frozen(merged, torch.float32).measure(examples, 300), after, atol=tolerance
+    )
+    assert after.mean() > before.mean() + 0.2
+    changed = (merged.weights("embed.weight") != base.weights("embed.weight")).any(1)
+    assert changed.nonzero().flatten().tolist() == list(range(7)), "only control tokens' rows"

@@ -27,8 +27,8 @@ def test_the_layout_shards_only_as_far_as_the_memory_needs():
         return made.sharding.zero, made.sharding.offload
 
     assert layout("124m", 1) == (0, False)
-    assert layout("1b", 8) == (1, False)
-    assert layout("7b", 8, 48) == (2, False)
+    assert layout("1b", 8) == (2, False)
+    assert layout("7b", 8, 64) == (2, False)
     assert layout("7b", 8, 32) == (3, False)
     assert layout("7b", 1) == (2, True)
 

@@ -52,7 +52,8 @@ class PagedAttention:
         write_cache[tokens, kv_heads](k, v, keys, values, self.slots, *strides, **sizes)
 
         idle = BUSY_PROGRAMS // (len(self.tiles) * kv_heads) if self.decoding else 1
-        splits = min(MOST_SPLITS, triton.next_power_of_2(max(idle, 1)))
+        passes = triton.cdiv(self.table.shape[1] * BLOCK_TOKENS, KEYS)
+        splits = triton.next_power_of_2(max(min(idle, passes, MOST_SPLITS), 1))
         out = q.new_empty(q.shape)
         parts = q.new_empty(splits, *q.shape, dtype=torch.float32) if splits > 1 else out
         log_totals = q.new_empty(splits, tokens, heads, dtype=torch.float32)

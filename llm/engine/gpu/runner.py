@@ -12,7 +12,8 @@ from llm.engine.gpu.graphs import DecodeGraphs
 from llm.engine.gpu.int8 import Int8Linear
 from llm.engine.layout import Layout
 from llm.model.device import to_device
-from llm.model.gpt import GPT, Linear, parameter_shapes
+from llm.model.gpt import GPT, parameter_shapes
+from llm.model.layers import Linear
 from llm.model.stored import Model
 
 CACHE_SHARE = 0.8  # Of the memory that the weights leave free.
