@@ -31,20 +31,21 @@ class PackedAttention:
         index = torch.arange(positions.shape[1], device=positions.device)
         first = index - positions  # Where each token's sequence starts.
         visible = (index <= index[:, None]) & (index >= first[:, :, None])
-        self.visible = visible[:, None]  # [rows, 1, query, key]
+        self.hidden = visible[:, None].bfloat16().log()  # [rows, 1, query, key]: 0 or -inf.
 
     def layer(self, index: int) -> "PackedAttention":
         return self
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows = len(self.visible)
+        rows = len(self.hidden)
         q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, *_ungroup(q, k, v)))
-        # Written out and compiled, the softmax beats the CPU's bf16 attention kernel.
-        if torch.compiler.is_compiling() and q.is_cpu and q.dtype == torch.bfloat16:
+        # Written out, this beats the CPU's bf16 attention kernel, even without compiling.
+        short = torch.compiler.is_compiling() or q.shape[2] <= 1024
+        if short and q.is_cpu and q.dtype == torch.bfloat16:
             scores = (q * q.shape[-1] ** -0.5) @ k.mT  # [rows, heads, query, key]
-            mixed = scores.masked_fill(~self.visible, -torch.inf).softmax(-1) @ v
+            mixed = (scores + self.hidden).softmax(-1) @ v
         else:
-            mixed = F.scaled_dot_product_attention(q, k, v, self.visible)
+            mixed = F.scaled_dot_product_attention(q, k, v, self.hidden.to(q.dtype))
         return mixed.transpose(1, 2).flatten(0, 1)
 
 
