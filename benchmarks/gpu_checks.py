@@ -1,6 +1,6 @@
 """Each kernel and fast path against the plain one. A check gives its error, or raises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from llm.engine.gpu.runner import GpuRunner
 from llm.engine.request import Request, Sampling
 from llm.model.attention import PackedAttention
 from llm.model.config import GPTConfig
-from llm.model.device import local_device
+from llm.model.device import local_device, to_device
 from llm.model.gpt import GPT, parameter_shapes
 from llm.model.head import Softmax
 from llm.model.stored import Model
@@ -72,8 +72,8 @@ def attention(
     decoding = max(counts) == 1
     rows, group = tile_rows(config, decoding)
     tiles = cut_into_tiles(np.cumsum([0, *counts]), rows // group)
-    places = (torch.tensor(array, device=device) for array in (table, tiles))
-    paged = PagedAttention(config, cache, positions, slots, *places, decoding=decoding)  # type: ignore[misc]
+    places = to_device(table, device), to_device(tiles, device)
+    paged = PagedAttention(config, cache, positions, slots, *places, decoding)
     return _compare(paged.layer(0)(*qkv.split(heads, 1)), torch.cat(expected), dtype)
 
 
@@ -102,8 +102,9 @@ def packing(dtype: torch.dtype) -> Result:
     for loss in (total, alone.sum()):
         (loss / len(alone)).backward()
     gradients = [
-        torch.cat([p.grad.flatten() for p in gpt.parameters()]).float() for gpt in (fast, plain)
-    ]  # type: ignore[union-attr]
+        torch.cat([p.grad.flatten() for p in gpt.parameters() if p.grad is not None]).float()
+        for gpt in (fast, plain)
+    ]
     size = gradients[1].abs().max()
     _compare(gradients[0] / size, gradients[1] / size, dtype)
     return _compare(log_probs, alone, dtype)
@@ -153,7 +154,7 @@ def _logits(gpt: GPT, ids: Tensor) -> Tensor:
     return gpt.head(gpt(ids, positions, PackedAttention(positions[None])))
 
 
-def _alone(gpt: GPT, examples: list[Example]) -> Tensor:
+def _alone(gpt: GPT, examples: Iterable[Example]) -> Tensor:
     def ids(array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=local_device()).long()
 

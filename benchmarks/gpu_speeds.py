@@ -162,7 +162,7 @@ def ppo(config: GPTConfig, episodes: int, length: int) -> Result:
 def _peer(config: GPTConfig, dtype: torch.dtype) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    no_dropout = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    no_dropout: dict[str, Any] = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     with local_device():
         hf = AutoConfig.for_model(**to_hf(config) | no_dropout)
         return AutoModelForCausalLM.from_config(hf, dtype=dtype)

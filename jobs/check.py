@@ -170,7 +170,7 @@ class Probe:
     def receive(self, model: Model, sent: tuple[dict[str, Tensor], np.ndarray]) -> str:
         engine = Engine(model, EngineSettings(precision="fp32", max_batch=1))
         engine.load_weights(sent[0].items())
-        (request,) = engine.run([Request(IDS, Sampling(max_tokens=0, score_prompt=True))])
+        (request,) = engine.run([Request(IDS, Sampling(max_tokens=0, score_from=1))])
         gap = np.abs(sent[1] - [choice.logprob for choice in request.scored]).max()
         require(gap < 1e-3, f"the engine's log-probabilities are off by {gap}")
         return f"its log-probabilities are the learner's, to {gap:.0e}"

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -44,11 +45,16 @@ def inspect(settings: InspectSettings) -> Result:
         stage = settings.stage or _likely_stage(standardise(fields, settings.field_names))
     tokenizer = (with_some_template(model) if stage == "sft" else model).tokenizer
     encoder = settings.encoder(tokenizer, settings.seq_len or model.config.context, None)
-    encoders = {"sft": encoder.conversation, "reward": encoder.ranking, "dpo": encoder.preference}
+    encoders: dict[str, Any] = {
+        "sft": encoder.conversation,
+        "reward": encoder.ranking,
+        "dpo": encoder.preference,
+    }
     dropped: Counter[str] = Counter()
-    kept = encode_records(files, encoders.get(stage, encoder.prompt), settings.field_names, dropped)
+    encode: Callable[[Fields], Example | Prompt] = encoders.get(stage, encoder.prompt)
+    kept = encode_records(files, encode, settings.field_names, dropped)
 
-    records = [
+    records: list[dict[str, Any]] = [
         {"origin": encoded.origin, "example": index} | view
         for index, encoded in enumerate(kept)
         for view in _views(encoded.example, scored=stage == "reward")

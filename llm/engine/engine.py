@@ -102,11 +102,11 @@ class Engine:
         if not work:
             return done + self._collect()
         layout = Layout.of(work)
-        hidden = self._runner.run(layout, self._drawn and self._drawn.ids)
+        hidden = self._runner.run(layout, self._drawn.ids if self._drawn else None)
         done += self._collect()
         self._score(work, layout, hidden)
 
-        rows = []
+        rows: list[int] = []
         for (request, _, _), end in zip(work, layout.firsts[1:].tolist(), strict=True):
             if request.pending or request.finish:
                 continue

@@ -74,7 +74,7 @@ def _race(groups: Tensor, requests: Sequence[Request], greedy: np.ndarray) -> Te
     """
     rows, count, _ = groups.shape
     noise = np.ones((rows, count + GROUP), np.float32)
-    for row in np.flatnonzero(~greedy):
+    for row in np.flatnonzero(~greedy).tolist():
         requests[row].random.standard_exponential(dtype=np.float32, out=noise[row])
     times = to_device(noise.clip(min=1e-20), groups.device)
     strengths = groups.amax(2) if greedy.all() else groups.sum(2)

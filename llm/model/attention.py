@@ -22,7 +22,8 @@ class FlashAttention:
         from torch.nn.attention.varlen import varlen_attn
 
         bounds = self.starts, self.starts, self.longest, self.longest
-        return cast(Tensor, varlen_attn(q, *_ungroup(q, k, v), *bounds, window_size=(-1, 0)))
+        k, v = _ungroup(q, k, v)
+        return cast(Tensor, varlen_attn(q, k, v, *bounds, window_size=(-1, 0)))
 
 
 class PackedAttention:

@@ -124,10 +124,9 @@ class LearnerActor(Linked):
         for index, examples in enumerate(
             minibatches, (step - 1) * settings.passes * settings.minibatches
         ):
-            feed = self._job.pretraining
-            mix = feed and Mix(
-                feed.batch(index)[group.rank :: group.size], settings.pretrain_weight
-            )
+            mix = None
+            if feed := self._job.pretraining:
+                mix = Mix(feed.batch(index)[group.rank :: group.size], settings.pretrain_weight)
             updates.append(self._policy.step(examples, objective, lr_scale, mix))
             if self._critic and isinstance(settings, PPOSettings):
                 critic = self._critic.step(examples, value_objective(settings.value_clip), lr_scale)

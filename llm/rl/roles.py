@@ -52,7 +52,7 @@ class Roles:
         writing = range(learning.stop, learning.stop + settings.rollout_workers)
         judging = range(writing.stop, writing.stop + settings.reward_workers) or learning
         judges = settings.reward_actors or (len(judging) if job.rewards.has_models else 1)
-        self._homes = {
+        self._homes: dict[type, list[int]] = {
             RolloutActor: list(writing or learning),
             RewardActor: list(itertools.islice(itertools.cycle(judging), judges)),
         }

@@ -6,7 +6,7 @@ to whole vectors. A vector of keys is one word of each of a block's tokens. A ve
 """
 
 import numpy as np
-from numba import prange
+from numba import intp, prange
 
 from llm.engine.blocks import BLOCK_TOKENS
 from llm.engine.cpu.numbers import (
@@ -52,9 +52,9 @@ def attend(
         _write(0, 1, qkv, gains, eps, rotation, slots, queries, cache, head_dim)
     else:
         for t in prange(threads):
-            _write(np.intp(t), threads, qkv, gains, eps, rotation, slots, queries, cache, head_dim)
+            _write(intp(t), threads, qkv, gains, eps, rotation, slots, queries, cache, head_dim)
     for t in prange(threads):
-        _read(np.intp(t), threads, queries, positions, firsts, table, cache, head_dim, out)
+        _read(intp(t), threads, queries, positions, firsts, table, cache, head_dim, out)
 
 
 @helper

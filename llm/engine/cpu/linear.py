@@ -12,7 +12,7 @@ import mmap
 import numpy as np
 import torch
 import torch.nn.functional as functional
-from numba import prange
+from numba import intp, prange
 from torch import Tensor
 
 from llm.engine.cpu.numbers import NEVER, Array, F, exp, helper, kernel, larger, normalise, stored
@@ -97,10 +97,10 @@ def _project(
         _encode(0, rows, x, first, width, gain, shift, eps, codes, units)
     else:
         for t in prange(threads):
-            start, stop = rows * np.intp(t) // threads, rows * (np.intp(t) + 1) // threads
+            start, stop = rows * intp(t) // threads, rows * (intp(t) + 1) // threads
             _encode(start, stop, x, first, width, gain, shift, eps, codes, units)
     for t in prange(threads):
-        _multiply(np.intp(t), threads, codes, units, matrix, scales, bias, out, add)
+        _multiply(intp(t), threads, codes, units, matrix, scales, bias, out, add)
 
 
 @helper

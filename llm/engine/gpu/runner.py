@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,8 @@ class GpuRunner:
                 self._model.set_submodule(name, self._int8[f"{name}.weight"])
         self._model.place(device).requires_grad_(False)
         self.load_weights((name, model.weights(name)) for name in parameter_shapes(model.config))
-        for block in self._model.blocks if device.type == "cuda" else []:
+        blocks: Any = self._model.blocks if device.type == "cuda" else []
+        for block in blocks:
             block.before_attention = torch.compile(block.before_attention, dynamic=True)
             block.after_attention = torch.compile(block.after_attention, dynamic=True)
         self._cache = torch.empty(0)
