@@ -17,6 +17,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from llm.errors import UserError
@@ -81,6 +82,9 @@ class Exchange(Response):
             refusal = await _refuse(self._http, error)
             line["status"] = refusal.status_code
             await refusal(scope, receive, send)
+        except Exception as error:
+            line["status"] = HUNG_UP if isinstance(error, ClientDisconnect) else 500
+            raise
         finally:
             self._service.metrics.count_request(line.get("version", ""), line["status"])
             logger.info(json.dumps(line | {"seconds": round(time.monotonic() - began, 3)}))

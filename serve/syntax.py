@@ -53,8 +53,8 @@ class Syntax:
 
     def is_thinking(self, prompt: Sequence[int]) -> bool:
         """Some templates open the reasoning themselves."""
-        marks = [id for id in prompt[-3:] if id in (self.think_ids or ())]
-        return bool(self.think_ids) and marks[-1:] == [*(self.think_ids or ())][:1]
+        start, end = self.think_ids or (None, None)
+        return start in prompt[-3:] and end not in prompt[-3:]
 
     def grammar(
         self,

@@ -10,7 +10,6 @@ import torch
 import trl
 from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
-from transformers.trainer_pt_utils import LengthGroupedSampler
 
 job, steps, clock = json.loads(sys.argv[1]), [], {"tokens": 0}
 tokenizer = AutoTokenizer.from_pretrained(job["model"], pad_token="<empty_output>")
@@ -60,7 +59,9 @@ learner = trainer(
     processing_class=tokenizer,
     callbacks=[Timer()],
 )
-# Its own sampler cannot find the lengths of pairs. This is the same one, given them.
-learner._get_train_sampler = lambda *_: LengthGroupedSampler(job["batch_size"], lengths=lengths)
+# Its own sampler groups a file this small poorly. Each batch here is as even as can be.
+batches = torch.tensor(lengths).argsort().view(-1, job["batch_size"])
+order = batches[torch.randperm(len(batches), generator=torch.Generator().manual_seed(0))]
+learner._get_train_sampler = lambda *_: order.flatten().tolist()
 learner.train()
 print(json.dumps({"steps": steps}))

@@ -72,14 +72,10 @@ class TokenHead(Rows):
         """Log-probabilities, and the gradients of the terms' sum for `hidden` and `matrix`."""
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
         hidden_grad, matrix_grad = torch.empty_like(hidden), log_probs.new_empty(0)
-        if self._centres and hidden.dtype != torch.float32:
-            # GPT-2's logits all lie near -100, where bf16 would round them to halves.
-            centred = torch.empty_like(matrix, dtype=hidden.dtype)
-            matrix = torch.sub(matrix, matrix[:: len(matrix) // 256 + 1].mean(0), out=centred)
         matrix, step = matrix.to(hidden.dtype), chunk_rows(len(matrix), hidden.device.type)
         for start in range(0, len(hidden) or 1, step):
             rows = slice(start, start + step)
-            logits, wanted = hidden[rows] @ matrix.T, targets[rows, None]  # [rows, vocab or 1]
+            logits, wanted = self._logits(hidden[rows], matrix), targets[rows, None]
             if term is None:
                 log_probs[rows] = logits.log_softmax(1, torch.float32).gather(1, wanted)[:, 0]
                 continue
@@ -92,6 +88,13 @@ class TokenHead(Rows):
             part = errors.T @ (hidden[rows] * slope).to(hidden.dtype)
             matrix_grad = matrix_grad.add_(part) if start else part.float()
         return log_probs, hidden_grad, matrix_grad
+
+    def _logits(self, hidden: Tensor, matrix: Tensor) -> Tensor:
+        if not self._centres or hidden.dtype == torch.float32:
+            return hidden @ matrix.T
+        # GPT-2's logits all lie near -100, where bf16 would round them to halves.
+        typical = hidden @ matrix[:: len(matrix) // 256 + 1].mean(0)
+        return torch.addmm(-typical[:, None], hidden, matrix.T)
 
 
 def chunk_rows(vocab_size: int, device: str) -> int:
