@@ -38,9 +38,10 @@ def inspect(settings: InspectSettings) -> Result:
     """Show what is learned from, and count what is dropped."""
     require((settings.show or 0) >= 0, "--show cannot be negative")
     files, model = find_files(settings.data), Model.open(settings.model, settings.chat_template)
-    first = next((record for file in files for record in read_records(file)), None)
+    first = next((record for file in files for record in read_records(file, settings.reading())), None)
     if first is None:
         raise UserError("--data holds no records")
+    stage: Stage = "sft"
     with first.blamed() as fields:
         stage = settings.stage or _likely_stage(standardise(fields, settings.field_names))
     tokenizer = (with_some_template(model) if stage == "sft" else model).tokenizer
@@ -52,7 +53,7 @@ def inspect(settings: InspectSettings) -> Result:
     }
     dropped: Counter[str] = Counter()
     encode: Callable[[Fields], Example | Prompt] = encoders.get(stage, encoder.prompt)
-    kept = encode_records(files, encode, settings.field_names, dropped)
+    kept = encode_records(files, encode, settings.field_names, settings.reading(), dropped)
 
     records: list[dict[str, Any]] = [
         {"origin": encoded.origin, "example": index} | view

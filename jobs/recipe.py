@@ -20,7 +20,7 @@ from llm.workers import request_workers
 
 SHIPPED = resources.files("jobs") / "recipes"
 INPUTS: tuple[str, ...] = ("data", "eval_data", "model", "tokenizer", "chat_template")
-INPUTS += ("reward", "eval_reward", "pretrain_data")
+INPUTS += ("reward", "eval_reward", "pretrain_data", "block", "exclude")
 # For each command, the settings that default to the --out of the latest of some earlier stages.
 WRITERS = ("pretrain", "sft", "dpo", "ppo", "grpo")
 HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -149,7 +149,7 @@ def _check_inputs(stage: Stage, out: str) -> None:
         value = getattr(stage.settings, name, None) or []
         for given in [value] if isinstance(value, str) else value:
             path = split_suffix(given)[0]
-            if path.startswith(("http://", "https://")):
+            if path.startswith(("http://", "https://")) or "*" in path:
                 continue
             place = Location.of(path)
             if place.uri.startswith(f"{Location.of(out)}/") or place.is_file() or place.is_folder():

@@ -169,6 +169,10 @@ def _connect(bucket: str) -> tuple[fs.FileSystem, str]:
     """Both stores' clients retry passing errors. That of S3 gives up too soon by default."""
     scheme, _, name = bucket.partition("://")
     try:
+        if scheme == "hf":
+            from huggingface_hub import HfFileSystem
+
+            return fs.PyFileSystem(fs.FSSpecHandler(HfFileSystem())), name
         if scheme != "s3":
             filesystem, root = fs.FileSystem.from_uri(bucket)
             return filesystem, root

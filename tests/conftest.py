@@ -51,7 +51,7 @@ def tokenizer(tokenizer_folder):
 @pytest.fixture(scope="session")
 def shards(home, corpus, tokenizer_folder):
     out = str(home / "shards")
-    prepare(PrepareSettings(data=[str(corpus)], tokenizer=tokenizer_folder, out=out))
+    prepare(PrepareSettings(data=[str(corpus)], tokenizer=tokenizer_folder, out=out, clean="none"))
     return out
 
 

@@ -1,6 +1,8 @@
 """`raygpt tokenizer`: train a byte-level BPE tokenizer."""
 
-from collections.abc import Iterable
+import heapq
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import tokenizers
@@ -8,7 +10,8 @@ from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
 from llm.chat import CONTROL_TOKENS, DEFAULT_TEMPLATE
 from llm.console import say
-from llm.data.readers import find_files, read_documents
+from llm.data.readers import TextSettings, find_files, read_documents
+from llm.data.split import lot
 from llm.errors import require
 from llm.runs import Result, Run
 from llm.storage import Location, fingerprint
@@ -16,6 +19,7 @@ from llm.tokenizer import Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST_VOCABULARY = 256 + 1 + len(CONTROL_TOKENS)
+PROBED_TEXTS = 256
 # Words keep one leading space or mark, digits come singly, and line ends stay with punctuation.
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
@@ -24,17 +28,15 @@ WORDS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings:
-    data: list[str]
-    """Text files, files of records, or folders of either."""
+class TokenizerSettings(TextSettings):
     out: str
     """The folder to write."""
     vocab_size: int = 32_768
     """Ids in all: 256 bytes, 7 control tokens, and merges."""
-    text_column: str = "text"
-    """The field of a record that holds its text."""
     sample_mb: float = 1000
     """A larger corpus is sampled down to about this much text."""
+    compare: str | None = None
+    """A tokenizer whose bytes a token to show too. Default: GPT-2's, if it has been downloaded."""
 
 
 def train_tokenizer(settings: TokenizerSettings) -> Result:
@@ -48,15 +50,36 @@ def train_tokenizer(settings: TokenizerSettings) -> Result:
     if run.result:
         return run.result
 
-    texts = _sample(files, settings.text_column, int(settings.sample_mb * 1e6))
-    require(texts, "--data holds no text")
-    tokenizer = new_tokenizer(texts, settings.vocab_size)
+    rival, probe = _rival(settings.compare), list[tuple[float, str]]()
+
+    def noting(texts: Iterator[str]) -> Iterator[str]:
+        for text in texts:
+            heapq.heappush(probe, (lot(passage := text[len(text) // 3 :][:4096]), passage))
+            if len(probe) > PROBED_TEXTS:
+                heapq.heappop(probe)
+            yield text
+
+    tokenizer = new_tokenizer(noting(_sample(files, settings)), settings.vocab_size)
+    require(probe, "--data holds no text")
     tokenizer.save(run.out)
 
-    probe = [text[:4096] for text in texts[:: len(texts) // 256 + 1]]
-    density = len("".join(probe).encode()) / sum(map(len, tokenizer.encode_all(probe)))
-    say(f"tokenizer: {tokenizer.size:,} ids, {density:.2f} bytes a token")
-    return run.finish({"vocab_size": tokenizer.size, "bytes_per_token": density})
+    def density(encoder: Tokenizer) -> float:
+        texts = [text for _, text in probe]
+        return len("".join(texts).encode()) / sum(map(len, encoder.encode_all(texts)))
+
+    result = {"vocab_size": tokenizer.size, "bytes_per_token": density(tokenizer)}
+    beside = f"; {settings.compare or 'GPT-2'} has {density(rival):.2f}" if rival else ""
+    say(f"tokenizer: {tokenizer.size:,} ids, {density(tokenizer):.2f} bytes a token{beside}")
+    return run.finish(result | {"compared_bytes_per_token": rival and density(rival)})
+
+
+def _rival(name: str | None) -> Tokenizer | None:
+    """Nothing is downloaded unasked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache("openai-community/gpt2", "tokenizer.json")
+    name = name or (os.path.dirname(cached) if isinstance(cached, str) else None)
+    return Tokenizer.open(name) if name else None
 
 
 def new_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
@@ -79,16 +102,16 @@ def new_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return Tokenizer(tokenizer.to_str(), names, DEFAULT_TEMPLATE)
 
 
-def _sample(files: dict[Location, int], text_column: str, limit: int) -> list[str]:
-    """Up to `limit` characters, to which each file gives its start, in proportion to its size."""
-    texts: list[str] = []
-    total, allowance = sum(files.values()) or 1, 0.0
+def _sample(files: dict[Location, int], settings: TokenizerSettings) -> Iterator[str]:
+    """Each file gives its start, in proportion to its size."""
+    total, allowance, reading = sum(files.values()) or 1, 0.0, settings.reading()
     for file, size in files.items():
-        allowance += limit * size / total
-        for text in read_documents(file, text_column):
+        allowance += settings.sample_mb * 1e6 * size / total
+        for document in read_documents(file, settings.text_column, reading):
             if allowance <= 0:
                 break
-            if text.strip():
-                texts.append(text)
-                allowance -= len(text)
-    return texts
+            if document.text.strip():
+                yield document.text
+                allowance -= len(document.text)
+    if reading.skipped:
+        say(f"tokenizer: skipped {len(reading.skipped):,} broken records, first {reading.skipped[0]}")

@@ -1,5 +1,6 @@
 """Which examples make each step's batch: a function of the seed and the step alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,11 @@ class Order:
     def batches(self, start: int, stop: int) -> Ints:
         """[stop - start, batch_size]: the examples of those steps, counted from 0."""
         slots = self.batch_size
-        epoch, index = np.divmod(np.arange(start * slots, stop * slots), self.examples)
+        return self.at(np.arange(start * slots, stop * slots)).reshape(-1, slots)
+
+    def at(self, turns: Ints) -> Ints:
+        """The examples at these places of the endless list of all batches."""
+        slots, (epoch, index) = self.batch_size, np.divmod(turns, self.examples)
         key = _mix(_mix(epoch) + self.seed)
 
         within = index % (GROUP_STEPS * slots)
@@ -40,7 +45,21 @@ class Order:
         runs = self.examples // self.run_length
         whole = run < runs  # A last, short run stays last.
         run[whole] = _permute(run[whole], np.full(whole.sum(), runs), key[whole] - 1)
-        return (run * self.run_length + offset).reshape(-1, slots)
+        return run * self.run_length + offset
+
+
+def share_turns(turns: Ints, weights: Sequence[float]) -> tuple[Ints, Ints]:
+    """Which source has each turn, and how many turns that source has had before.
+
+    Each source takes an even share of the turns that those before it leave.
+    """
+    sources, own, left = np.full(len(turns), -1), turns.copy(), turns
+    for source, weight in enumerate(weights):
+        share = weight / sum(weights[source:])
+        before, after = (np.floor(count * share).astype(np.int64) for count in (left, left + 1))
+        takes = (sources < 0) & (after > before)
+        sources[takes], own[takes], left = source, before[takes], left - before
+    return sources, own
 
 
 def _permute(index: Ints, size: Ints, key: Ints) -> Ints:

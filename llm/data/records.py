@@ -15,7 +15,7 @@ from llm.data.layouts import (
     prompt_of,
     standardise,
 )
-from llm.data.readers import read_records
+from llm.data.readers import STRICT, Reading, ReadingSettings, read_records
 from llm.data.split import lot
 from llm.errors import require
 from llm.storage import Location
@@ -26,7 +26,7 @@ HELD_OUT_SHARE, HELD_OUT_MOST = 0.05, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordSettings:
+class RecordSettings(ReadingSettings):
     data: list[str]
     """Files of records, or folders of them."""
     model: str
@@ -71,12 +71,13 @@ def load_dataset(
     eval_files: dict[Location, int],
     encode: Callable[[Fields], T],
     columns: dict[str, str] | None = None,
+    reading: Reading = STRICT,
 ) -> Dataset[T]:
     """Without `eval_files`, some prompts are held out, with all the records that share them."""
     dropped: Counter[str] = Counter()
-    drawn = encode_records(files, encode, columns or {}, dropped)
+    drawn = encode_records(files, encode, columns or {}, reading, dropped)
     if eval_files:
-        held_out = encode_records(eval_files, encode, columns or {}, dropped)
+        held_out = encode_records(eval_files, encode, columns or {}, reading, dropped)
         return Dataset([e.example for e in drawn], [e.example for e in held_out], dict(dropped))
     lots = sorted({encoded.lot for encoded in drawn})
     first_kept = lots[min(round(len(lots) * HELD_OUT_SHARE), HELD_OUT_MOST)]
@@ -94,10 +95,11 @@ def encode_records(
     files: dict[Location, int],
     encode: Callable[[Fields], T],
     columns: dict[str, str],
+    reading: Reading,
     dropped: Counter[str],
 ) -> list[Encoded[T]]:
     kept, drops, firsts = [], Counter[str](), dict[str, str]()
-    for record in (record for file in files for record in read_records(file)):
+    for record in (record for file in files for record in read_records(file, reading)):
         with record.blamed() as given:
             fields = standardise(given, columns)
             try:
@@ -107,6 +109,9 @@ def encode_records(
                 firsts.setdefault(str(loss), record.origin.rpartition("/")[2])
             if example is not None:
                 kept.append(Encoded(example, record.origin, lot(_opening(fields))))
+    if reading.skipped:
+        drops["broken"], firsts["broken"] = len(reading.skipped), reading.skipped[0]
+        reading.skipped.clear()
     reasons = "".join(
         f"; dropped {n:,}: {why} (first at {firsts[why]})" for why, n in drops.items()
     )

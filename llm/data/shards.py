@@ -1,8 +1,12 @@
 """Tokenized text at rest: Arrow IPC files with a row a document, and a manifest of them."""
 
 import bisect
+import functools
+import hashlib
 import itertools
 import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -11,12 +15,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from llm.data.readers import Document
 from llm.errors import require
 from llm.storage import Location, fingerprint
 from llm.tokenizer import Tokenizer
 
 FORMAT = 1
 NO_TOKEN = -1  # Fills the last window of a stream.
+CHUNK_TOKENS, DIGEST_BYTES = 8192, 16  # Training reads short spans, so each chunk has a checksum.
+READERS = 64  # An object store answers slowly, but many requests at once.
 
 
 @dataclass(frozen=True)
@@ -28,30 +35,71 @@ class Shard:
     text_bytes: int
     dtype: str
     offset: int  # Of the first token in the file, so that any span is one range read.
+    sha256: str  # Of the file of its chunks' checksums.
 
 
 def write_shard(
-    folder: Location, split: str, name: str, texts: list[str], tokenizer: Tokenizer
-) -> Shard:
-    """Each row is a document's ids, and then the end-of-text id."""
+    folder: Location, split: str, name: str, documents: list[Document], tokenizer: Tokenizer
+) -> tuple[Shard, NDArray[np.int64]]:
+    """A row is a document's ids and the end-of-text id, which is left off if the next row goes on.
+
+    Also returns the rows' lengths.
+    """
     dtype = "uint16" if tokenizer.size <= 1 << 16 else "uint32"
-    rows = [
-        np.array([*ids, tokenizer.eos_id], dtype)
-        for start in range(0, len(texts), 256)  # Ids take far more room as Python lists.
-        for ids in tokenizer.encode_all(texts[start : start + 256])
+    texts, sources, lines, offsets = zip(*documents, strict=True)
+    goes_on = [
+        (a.source, a.line, a.offset + len(a.text)) == b[1:] for a, b in itertools.pairwise(documents)
     ]
-    ends = np.cumsum([0, *map(len, rows)])
-    batch = pa.record_batch({"tokens": pa.ListArray.from_arrays(ends, np.concatenate(rows))})
+    encoded = (ids for batch in _batches(texts) for ids in tokenizer.encode_all(batch))
+    rows = [
+        np.array(ids if more else [*ids, tokenizer.eos_id], dtype)
+        for ids, more in zip(encoded, [*goes_on, False], strict=True)
+    ]
+    ends, tokens = np.cumsum([0, *map(len, rows)]), np.concatenate(rows)
+    columns = {"source": pa.array(sources).dictionary_encode(), "line": lines, "offset": offsets}
+    batch = pa.record_batch({"tokens": pa.ListArray.from_arrays(ends, tokens)} | columns)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, batch.schema) as writer:
         writer.write_batch(batch)
-    data = sink.getvalue()
+    data, checksums = sink.getvalue(), _checksums(tokens)
     values = pa.ipc.open_file(data).get_batch(0)["tokens"].values.buffers()[1]
 
     file = f"{split}-{name}.arrow"
     (folder / file).write(data)
-    size = sum(len(text.encode()) for text in texts)
-    return Shard(file, split, len(rows), int(ends[-1]), size, dtype, values.address - data.address)
+    (folder / f"{file}.sums").write(checksums)
+    sizes = len(rows) - sum(goes_on), len(tokens), sum(len(text.encode()) for text in texts)
+    place = values.address - data.address
+    return Shard(file, split, *sizes, dtype, place, hashlib.sha256(checksums).hexdigest()), np.diff(ends)
+
+
+def _batches(texts: tuple[str, ...]) -> Iterator[list[str]]:
+    """About 4 MB at a time, as ids take far more room in the tokenizer and in Python's lists."""
+    sizes = np.cumsum([len(text) for text in texts]) >> 22
+    for _, run in itertools.groupby(zip(sizes.tolist(), texts, strict=True), lambda pair: pair[0]):
+        yield [text for _, text in run]
+
+
+def _checksums(tokens: NDArray[Any]) -> bytes:
+    chunks = (tokens[at : at + CHUNK_TOKENS] for at in range(0, len(tokens), CHUNK_TOKENS))
+    return b"".join(hashlib.sha256(chunk.data).digest()[:DIGEST_BYTES] for chunk in chunks)
+
+
+@functools.lru_cache(4096)
+def _stored_checksums(folder: Location, shard: Shard) -> bytes:
+    stored = (file := folder / f"{shard.file}.sums").read()
+    require(hashlib.sha256(stored).hexdigest() == shard.sha256, f"{file} has changed")
+    return stored
+
+
+def read_tokens(folder: Location, shard: Shard, start: int, stop: int) -> NDArray[Any]:
+    """The whole chunks around them are read, and checked."""
+    first, last = start // CHUNK_TOKENS, -(-stop // CHUNK_TOKENS)
+    size, file = np.dtype(shard.dtype).itemsize, folder / shard.file
+    bounds = (shard.offset + min(n * CHUNK_TOKENS, shard.tokens) * size for n in (first, last))
+    tokens = np.frombuffer(file.read_range(*bounds), shard.dtype)
+    expected = _stored_checksums(folder, shard)[first * DIGEST_BYTES : last * DIGEST_BYTES]
+    require(_checksums(tokens) == expected, f"{file} has changed since it was prepared")
+    return tokens[start - first * CHUNK_TOKENS : stop - first * CHUNK_TOKENS]
 
 
 def write_manifest(
@@ -63,8 +111,10 @@ def write_manifest(
         "tokens": sum(shard.tokens for shard in shards),
         "dropped": dropped,
     }
-    for file in set(folder.children()) - {folder / shard.file for shard in shards}:
-        if re.fullmatch(r"(train|validation)-\d{5}-\d{3}\.arrow", file.name):
+    ours = {shard.file for shard in shards}
+    for file in folder.children():
+        name = file.name.removesuffix(".sums")
+        if name not in ours and re.fullmatch(r"(train|validation)-\d{5,}-\d{3,}\.arrow", name):
             file.delete()  # An interrupted run on other data left it.
     tokenizer.save(folder)
     (folder / "manifest.json").write_json(
@@ -111,9 +161,7 @@ class Shards:
 
     @property
     def fingerprint(self) -> str:
-        ends = [shard.file for shard in (self.shards[0], self.shards[-1])]
-        files = [self.folder / name for name in ("manifest.json", *ends)]
-        return fingerprint({file: file.size() for file in files})
+        return fingerprint((self.folder / "manifest.json").files())
 
 
 @dataclass(frozen=True)
@@ -139,9 +187,14 @@ class TokenStream:
         """[len(numbers), length + 1]: each window's targets, after the token before them."""
         unique, place = np.unique(numbers, return_inverse=True)
         windows = [np.empty((0, length + 1), np.int32)]
-        for run in np.split(unique, np.flatnonzero(np.diff(unique) > 1) + 1) if len(unique) else []:
+        apart = np.flatnonzero(np.diff(unique) > max(1, CHUNK_TOKENS // length)) + 1
+
+        def read(run: NDArray[np.int64]) -> NDArray[np.int32]:
             span = self._read(int(run[0]) * length - 1, (int(run[-1]) + 1) * length)
-            windows.append(np.lib.stride_tricks.sliding_window_view(span, length + 1)[::length])
+            return np.lib.stride_tricks.sliding_window_view(span, length + 1)[(run - run[0]) * length]
+
+        with ThreadPoolExecutor(1 if self.folder.is_local else READERS) as readers:
+            windows += readers.map(read, np.split(unique, apart) if len(unique) else [])
         return np.concatenate(windows)[place]
 
     def _read(self, start: int, stop: int) -> NDArray[np.int32]:
@@ -151,10 +204,8 @@ class TokenStream:
         while at < min(stop, self.tokens):
             index = bisect.bisect_right(self._starts, at) - 1
             shard, count = self.shards[index], min(stop, self._starts[index + 1]) - at
-            size = np.dtype(shard.dtype).itemsize
-            offset = shard.offset + (at - self._starts[index]) * size
-            data = (self.folder / shard.file).read_range(offset, offset + count * size)
-            span[at - start : at - start + count] = np.frombuffer(data, shard.dtype)
+            first = at - self._starts[index]
+            span[at - start :][:count] = read_tokens(self.folder, shard, first, first + count)
             at += count
         return span
 

@@ -4,6 +4,8 @@ import hashlib
 import itertools
 from collections.abc import Iterator
 
+from llm.data.readers import Document
+
 PASSAGE_CHARS = 16 << 10
 
 
@@ -12,22 +14,25 @@ def lot(text: str) -> float:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) / 2**48
 
 
-def hold_out(documents: list[str], share: float, at_least_one: bool) -> dict[str, list[str]]:
+def hold_out(documents: list[Document], share: float, at_least_one: bool) -> dict[str, list[Document]]:
     """Sort text into "train" and "validation".
 
     A short document goes whole to one side. A long one gives up passages, so that a few books
     still yield a varied validation set; what lies between them stays in one piece.
     """
-    passages = [list(_passages(document, PASSAGE_CHARS)) for document in documents]
+    passages = [list(_passages(document.text, PASSAGE_CHARS)) for document in documents]
     if at_least_one and [len(parts) for parts in passages] == [1]:
-        passages = [list(_passages(documents[0], len(documents[0]) // 10 or 1))]
+        passages = [list(_passages(documents[0].text, len(documents[0].text) // 10 or 1))]
     lots = {passage: lot(passage) for parts in passages for passage in parts}
     if at_least_one:
         share = max(share, min(lots.values()))
-    splits: dict[str, list[str]] = {"train": [], "validation": []}
-    for parts in passages:
+    splits: dict[str, list[Document]] = {"train": [], "validation": []}
+    for document, parts in zip(documents, passages, strict=True):
+        offset = document.offset
         for held, run in itertools.groupby(parts, lambda passage: lots[passage] <= share):
-            splits["validation" if held else "train"].append("".join(run))
+            text = "".join(run)
+            splits["validation" if held else "train"].append(document._replace(text=text, offset=offset))
+            offset += len(text)
     return splits
 
 

@@ -47,7 +47,7 @@ def evaluate(settings: EvalSettings) -> Result:
     if in_shards:
         windows, size = _from_shards(settings, model, length)
     else:
-        texts = [text for file in files for text in read_documents(file, settings.text_column)]
+        texts = [d.text for file in files for d in read_documents(file, settings.text_column)]
         size = sum(len(text.encode()) for text in texts)
         documents = ([tokenizer.start_id, *ids] for ids in tokenizer.encode_all(texts))
         windows = [
@@ -87,7 +87,7 @@ def _from_shards(
     shards.require_tokenizer(model.tokenizer, settings.model)
     stream = shards.stream("validation")
     require(stream.tokens, f"{shards.folder} has no validation split")
-    feed = WindowFeed(stream, length, model.tokenizer.start_id, batch_size=1, seed=0)
+    feed = WindowFeed([stream], length, model.tokenizer.start_id, batch_size=1, seed=0)
 
     def documents() -> Iterator[list[int]]:
         for (window,) in feed.sample(stream.tokens):

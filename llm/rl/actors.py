@@ -126,7 +126,7 @@ class LearnerActor(Linked):
         ):
             mix = None
             if feed := self._job.pretraining:
-                mix = Mix(feed.batch(index)[group.rank :: group.size], settings.pretrain_weight)
+                mix = Mix(feed.batch(index, group.rank, group.size), settings.pretrain_weight)
             updates.append(self._policy.step(examples, objective, lr_scale, mix))
             if self._critic and isinstance(settings, PPOSettings):
                 critic = self._critic.step(examples, value_objective(settings.value_clip), lr_scale)

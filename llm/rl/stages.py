@@ -53,7 +53,7 @@ def reinforce(command: str, settings: RLSettings) -> Result:
         f"--max-tokens {settings.max_tokens} leaves no room for a prompt in {limit} tokens",
     )
     encoder = settings.encoder(policy.tokenizer, limit - settings.max_tokens, today)
-    data = load_dataset(files, eval_files, encoder.prompt, settings.field_names)
+    data = load_dataset(files, eval_files, encoder.prompt, settings.field_names, settings.reading())
 
     sizes = [len(prompt.ids) + settings.max_tokens for prompt in data.train + data.held_out]
     longest, mean_size = max(sizes), sum(sizes) / len(sizes)
@@ -80,7 +80,7 @@ def reinforce(command: str, settings: RLSettings) -> Result:
             policy.tokenizer.start_id,
             -(-settings.step_examples // settings.minibatches),
         )
-        pretraining = WindowFeed(shards.stream("train"), *shape, settings.seed)
+        pretraining = WindowFeed([shards.stream("train")], *shape, settings.seed)
     critic = _critic(settings, policy, rewards, longest) if command == "ppo" else None
     free = (*RL_FREE, *(REWARD_SETTINGS if settings.allow_reward_change else ()))
     run = Run.open(command, settings, inputs, free, shared)

@@ -32,8 +32,10 @@ BASE_WIDTH = 384
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(Training):
-    data: str
-    """The --out of `raygpt prepare`."""
+    data: list[str]
+    """The --out of `raygpt prepare`. Several are mixed."""
+    data_weight: list[float] | None = None
+    """Each --data's share of the batches. Default: its share of the tokens."""
     model: str
     """A trained model, or a preset: tiny, 3m, 12m, 25m, 124m, 350m, 1b, 3b, 7b or gpt2-124m."""
     optimizer: Literal["adamw", "muon"] | None = None  # type: ignore[assignment]
@@ -43,35 +45,41 @@ class PretrainSettings(Training):
     extend: str | None = None
     """A shorter wsd run with the same settings. This one goes on from before that one's decay."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        weights = self.data_weight or [1.0] * len(self.data)
+        require(self.data and len(weights) == len(self.data), "give a --data-weight for each --data")
+        require(all(0 < weight < math.inf for weight in weights), "--data-weight must be above 0")
+
 
 def pretrain(settings: PretrainSettings) -> Result:
     """Train a model to predict the next token of prepared shards."""
     require_wandb(settings.wandb)
-    shards = Shards.open(settings.data)
-    model = _open_model(settings, shards)
-    stream, held_out = shards.stream("train"), shards.stream("validation")
+    sets, others = ([*map(Shards.open, paths or [])] for paths in (settings.data, settings.eval_data))
+    model = _open_model(settings, sets[0])
+    for shards in sets + others:
+        shards.require_tokenizer(model.tokenizer, settings.model if model.files else settings.data[0])
+    streams = [shards.stream("train") for shards in sets]
     inputs = {
-        "data": shards.fingerprint,
+        "data": " ".join(shards.fingerprint for shards in sets),
+        "eval_data": " ".join(shards.fingerprint for shards in others),
         "model": model.fingerprint if model.files else settings.model,
     }
-    if settings.eval_data:
-        require(len(settings.eval_data) == 1, "--eval-data takes one folder of shards here")
-        other = Shards.open(settings.eval_data[0])
-        other.require_tokenizer(model.tokenizer, settings.data)
-        held_out, inputs["eval_data"] = other.stream("train", "validation"), other.fingerprint
 
-    settings = _settle(settings, model, stream)
+    settings = _settle(settings, model, streams)
     length = settings.length_for(model.config.context)
     tokens = settings.total_steps * settings.step_examples * length
-    feed = WindowFeed(
-        stream, length, model.tokenizer.start_id, settings.step_examples, settings.seed
-    )
+    start_id, batch_size = model.tokenizer.start_id, settings.step_examples
+    feed = WindowFeed(streams, length, start_id, batch_size, settings.seed, settings.data_weight)
+    held_out = replace(feed, streams=[shards.stream("validation") for shards in sets])
+    if others:
+        held_out = replace(feed, streams=[s.stream("train", "validation") for s in others], weights=None)
     eval_tokens = min(max(tokens // 100, 1 << 16), tokens, 10**7)
-    examples = replace(feed, stream=held_out).sample(eval_tokens)
+    examples = held_out.sample(eval_tokens)
     settings = settings.evaluating(len(examples))
 
     workers, origin = request_workers(settings.workers), _origin(settings, inputs)
-    shared = [stream.folder, *model.files_to_share, *(origin or [])]
+    shared = [*(shards.folder for shards in sets), *model.files_to_share, *(origin or [])]
     run = Run.open("pretrain", settings, inputs, FREE, shared)
     if run.result:
         return run.result
@@ -120,14 +128,12 @@ def _open_model(settings: PretrainSettings, shards: Shards) -> Model:
         config = replace(config, context=max(config.context, settings.seq_len or 0))
         return Model.new(config, shards.tokenizer, settings.seed)
     try:
-        model = Model.open(settings.model).as_writer()
+        return Model.open(settings.model).as_writer()
     except UserError as error:
         raise UserError(f"{error}\nThe presets are {', '.join(PRESETS)}") from None
-    shards.require_tokenizer(model.tokenizer, settings.model)
-    return model
 
 
-def _settle(settings: PretrainSettings, model: Model, stream: TokenStream) -> PretrainSettings:
+def _settle(settings: PretrainSettings, model: Model, streams: list[TokenStream]) -> PretrainSettings:
     """Fill in the defaults that depend on the model and the data."""
     fresh, config = not model.files, model.config
     if settings.extend:  # Its defaults came from its own length.
@@ -142,7 +148,7 @@ def _settle(settings: PretrainSettings, model: Model, stream: TokenStream) -> Pr
     lr = (MUON_LR if optimizer == "muon" else 0.6 / config.width) / (1 if fresh else 20)
     settings = replace(settings, seq_len=length, optimizer=optimizer, lr=settings.lr or lr)
 
-    windows = stream.count_windows(length)
+    windows = sum(stream.count_windows(length) for stream in streams)
     if not settings.batch_size:
         # The best batch grows with about the square root of the run: 4K tokens at 1M, 512K at 10B.
         planned = replace(settings, batch_size=1).sized(windows, length).steps or 1

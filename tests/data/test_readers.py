@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from llm.data.readers import read_documents, read_records
+from llm.data.readers import Reading, find_files, read_documents, read_records
 from llm.errors import UserError
 from llm.storage import Location
 
@@ -24,8 +24,8 @@ SAVED = {
 }
 
 
-def documents(path):
-    return list(read_documents(Location.of(path), "text"))
+def documents(path, *options):
+    return [document.text for document in read_documents(Location.of(path), "text", *options)]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -71,3 +71,25 @@ def test_bad_input_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         documents(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_named_and_then_read(tmp_path, encoding):
+    (file := tmp_path / "a.csv").write_text("text\ncafé\n", encoding)
+    with pytest.raises(UserError, match=r"a\.csv is not UTF-8.*--encoding"):
+        documents(file)
+    assert documents(file, Reading(encoding)) == ["café"]
+
+
+def test_what_is_kept_and_what_is_skipped_add_up_to_the_lines(tmp_path):
+    lines = ['{"text": "a"}', "{oops", "", '{"text": 1}', "[", "7", '{"text": "\\ud83d"}', '{"text": "b"}']
+    (file := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    assert documents(file, reading := Reading(skipped=[])) == ["a", "b"]
+    assert [complaint.split(":")[1] for complaint in reading.skipped] == list("24567")
+
+
+def test_globs(tmp_path):
+    for name in ("a.txt", "b.md", "deep/er/c.txt"):
+        Location.of(tmp_path / name).write(b"")
+    for pattern, names in {"*.txt": "a", "**/*.txt": "ac", "d*": "c"}.items():
+        assert "".join(file.name[0] for file in find_files([f"{tmp_path}/{pattern}"])) == names

@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from llm.data.feeds import WindowFeed
 from llm.data.prepare import PrepareSettings, prepare
+from llm.data.readers import Document
 from llm.data.shards import NO_TOKEN, Shards, TokenStream, write_shard
 from llm.errors import UserError
 from llm.storage import Location
@@ -23,7 +25,7 @@ def rows(folder, split="*"):
 def test_every_document_is_one_row_in_one_split(shards, corpus, tokenizer):
     texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
     stored, manifest = rows(shards), json.loads(Path(shards, "manifest.json").read_text())
-    assert sorted(map(tokenizer.decode, stored)) == sorted(text for text in texts if text.strip())
+    assert sorted(map(tokenizer.decode, stored)) == sorted(text for text in texts if text)
     assert all(row[-1] == tokenizer.eos_id for row in stored)
     assert manifest["documents"] + sum(manifest["dropped"].values()) == len(texts)
     assert manifest["tokens"] == sum(map(len, stored))
@@ -64,7 +66,8 @@ def test_a_cut_shard_is_refused(shards, tmp_path):
 
 def test_windows_run_over_shard_boundaries(tmp_path, tokenizer):
     folder, texts = Location.of(tmp_path), [["one two", "three"], ["4"], ["five six seven"] * 3]
-    shards = [write_shard(folder, "train", str(i), part, tokenizer) for i, part in enumerate(texts)]
+    parts = [[Document(text, "a", 1) for text in part] for part in texts]
+    shards = [write_shard(folder, "train", str(i), part, tokenizer)[0] for i, part in enumerate(parts)]
     stream = TokenStream(folder, shards, tokenizer.eos_id)
     flat = [tokenizer.eos_id, *np.concatenate(rows(tmp_path)), *[NO_TOKEN] * 5]
     numbers = np.array([3, 0, 1, stream.count_windows(5) - 1, 3])
@@ -72,7 +75,7 @@ def test_windows_run_over_shard_boundaries(tmp_path, tokenizer):
 
 
 def test_a_steps_windows_do_not_depend_on_the_workers_or_the_start(shards, tokenizer):
-    feed = WindowFeed(Shards.open(shards).stream("train"), 32, tokenizer.start_id, 3, seed=1)
+    feed = WindowFeed([Shards.open(shards).stream("train")], 32, tokenizer.start_id, 3, seed=1)
 
     def targets(start, rank, world):
         batches = feed.batches(start, 140, rank, world)
@@ -85,7 +88,7 @@ def test_a_steps_windows_do_not_depend_on_the_workers_or_the_start(shards, token
 
 def test_each_document_of_a_window_starts_at_position_zero(shards, tokenizer):
     stream = Shards.open(shards).stream("validation")
-    windows = [window for (window,) in WindowFeed(stream, 64, 7, 1, 0).sample(stream.tokens)]
+    windows = [window for (window,) in WindowFeed([stream], 64, 7, 1, 0).sample(stream.tokens)]
     assert np.concatenate([w.targets for w in windows]).tolist() == [
         id for row in rows(shards, "validation") for id in row
     ]
@@ -93,3 +96,30 @@ def test_each_document_of_a_window_starts_at_position_zero(shards, tokenizer):
         starts = np.flatnonzero(window.targets[:-1] == tokenizer.eos_id) + 1
         assert np.flatnonzero(window.positions == 0).tolist() == [0, *starts]
         assert (window.tokens[starts] == 7).all()
+
+
+def test_a_changed_token_stops_the_reader(shards, tmp_path):
+    copy = Shards.open(str(shutil.copytree(shards, tmp_path / "copy")))
+    stream = copy.stream("train")
+    data = bytearray((file := copy.folder / stream.shards[0].file).read())
+    data[stream.shards[0].offset + 2 * 20_000] ^= 1
+    file.write(bytes(data))
+    assert stream.windows(np.array([0]), 100).min() >= 0
+    with pytest.raises(UserError, match="has changed since it was prepared"):
+        stream.windows(np.array([200]), 100)
+
+
+def test_sets_mix_by_weight_and_each_is_still_visited_whole(tmp_path, tokenizer):
+    folder, streams = Location.of(tmp_path), []
+    for digit in "123":
+        text = "".join(f"{digit}{letter}" for letter in "abcdefghijkl")
+        shard, _ = write_shard(folder, "train", digit, [Document(text, "a", 1)], tokenizer)
+        streams.append(TokenStream(folder, [shard], tokenizer.eos_id))
+    feed = WindowFeed(streams, 2, 0, batch_size=5, seed=0, weights=[6, 3, 1])
+
+    def texts(step, rank=0, world=1):
+        return [tokenizer.decode(w.targets.tolist()) for (w,) in feed.batch(step, rank, world)]
+
+    seen = Counter(text for step in range(26) for text in texts(step))
+    assert [{n for text, n in seen.items() if text[:1] == digit} for digit in "123"] == [{6}, {3}, {1}]
+    assert texts(10**6, 1, 2) == texts(10**6)[1::2]

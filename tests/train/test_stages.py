@@ -45,7 +45,7 @@ COMMON = {
 
 @pytest.fixture(scope="module")
 def settings(home, shards, model_folder):
-    return PretrainSettings(data=shards, model=model_folder, out=str(home / "unbroken"), **COMMON)
+    return PretrainSettings(data=[shards], model=model_folder, out=str(home / "unbroken"), **COMMON)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def unbroken(settings):
 def test_pretraining_lowers_the_loss_that_eval_measures(settings, unbroken):
     assert unbroken["held_out"]["after"] < unbroken["held_out"]["before"] - 1
     measured = evaluate(
-        EvalSettings(model=settings.out, data=[settings.data], seq_len=48, precision="fp32")
+        EvalSettings(model=settings.out, data=settings.data, seq_len=48, precision="fp32")
     )
     assert measured["loss"] == pytest.approx(unbroken["val_loss"], abs=1e-4)
     assert measured["bits_per_byte"] == pytest.approx(unbroken["val_bits_per_byte"], abs=1e-4)
@@ -71,7 +71,7 @@ def test_a_finished_run_is_not_run_again_or_changed(settings, unbroken):
 
 
 def test_a_run_survives_a_dead_worker_a_sigterm_and_a_dead_driver(settings, unbroken, tmp_path):
-    given = COMMON | {"data": settings.data, "model": settings.model, "out": tmp_path}
+    given = COMMON | {"data": settings.data[0], "model": settings.model, "out": tmp_path}
     command = ["pretrain", *(f"--{k.replace('_', '-')}={v}" for k, v in given.items())]
 
     def saved():
