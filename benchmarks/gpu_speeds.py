@@ -102,7 +102,7 @@ def decode(config: GPTConfig, batches: list[int], most: int) -> Result:
     if limits := card_limits(local_device()):
         read = 2 * (count_parameters(config) - config.vocab_size * config.width * (not config.tied))
         read += cache_bytes_per_token(config, 2) * most // 2
-        result["share_of_bandwidth"] = result["tokens_per_second_1"] * read / limits[1]
+        result["share_of_bandwidth"] = result["tokens_per_second_1"] * read / limits.bandwidth
 
     sizes = dice.integers(most // 16 + 1, most + 1, (2, max(batches)))
     ours, peer = _steady(partial(write, sizes), 1), _peer(config, DTYPE).eval()

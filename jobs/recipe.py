@@ -20,7 +20,7 @@ from llm.workers import request_workers
 
 SHIPPED = resources.files("jobs") / "recipes"
 INPUTS: tuple[str, ...] = ("data", "eval_data", "model", "tokenizer", "chat_template")
-INPUTS += ("reward", "eval_reward", "pretrain_data", "block", "exclude")
+INPUTS += ("reward", "eval_reward", "pretrain_data", "block", "exclude", "baseline", "shot_data")
 # For each command, the settings that default to the --out of the latest of some earlier stages.
 WRITERS = ("pretrain", "sft", "dpo", "ppo", "grpo")
 HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -52,12 +52,15 @@ class Stage:
 
 def run_recipe(settings: RecipeSettings) -> Result:
     """Run the stages in order. Those that have finished are skipped."""
-    stages, results = resolve(settings), {}
+    stages, results = resolve(settings), Result()
     for stage in stages:  # Not after hours of the stages before it.
         if workers := getattr(stage.settings, "workers", None):
             request_workers(workers, f"--{stage.command.name}.workers")
     for stage in stages:
         results[stage.command.name] = stage.command.function(stage.settings)
+        if status := results[stage.command.name].get("exit_status"):
+            say(f"{stage.command.name} did not pass, so the recipe stops here")
+            return results | {"exit_status": status}
     _summarise(results)
     if writers := [stage for stage in stages if stage.command.name in WRITERS]:
         say(f"Serve the model with: raygpt serve --model {shlex.quote(writers[-1].settings.out)}")
@@ -154,7 +157,7 @@ def _check_inputs(stage: Stage, out: str) -> None:
             place = Location.of(path)
             if place.uri.startswith(f"{Location.of(out)}/") or place.is_file() or place.is_folder():
                 continue
-            named = name in ("model", "tokenizer", "reward", "eval_reward") and path[-3:] != ".py"
+            named = name in ("model", "baseline", "tokenizer", "reward", "eval_reward") and path[-3:] != ".py"
             require(
                 (named and looks_like_hub_name(path))
                 or (name, path) == ("chat_template", "default"),

@@ -17,6 +17,7 @@ from llm import cluster
 from llm.console import say
 from llm.engine.blocks import BLOCK_TOKENS
 from llm.errors import UserError, require
+from llm.evals.subjects import KEY_VARIABLE
 from llm.interrupts import stop_request
 from llm.model.stored import Model
 from llm.runs import Result
@@ -24,7 +25,6 @@ from llm.sharing import require_shared
 from llm.workers import Workers, request_workers
 from serve.settings import ServeSettings, Version
 
-KEY_VARIABLE = "RAYGPT_API_KEY"
 APPLICATION = "raygpt"
 DRAIN_SECONDS = 600
 QUIET = {"log_level": "ERROR", "enable_access_log": False}

@@ -1,6 +1,6 @@
 """The one engine, for serving, rollouts and evaluation: continuous batching over a paged cache."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -121,14 +121,24 @@ class Engine:
             self._drawn = sample(self._logits(hidden, rows), self._writers)
         return done if self._runner.overlaps else done + self._collect()
 
-    def run(self, requests: Iterable[Request]) -> Iterator[Request]:
-        """Yield each request as it finishes. They are taken only as there is room."""
+    def run(
+        self, requests: Iterable[Request], is_enough: Callable[[Request], bool] | None = None
+    ) -> Iterator[Request]:
+        """Yield each request as it finishes, or `is_enough`. They are taken only as there is room."""
+
+        def step() -> Iterator[Request]:
+            for request in self.step():
+                if is_enough and not request.finish and is_enough(request):
+                    request.finish = "stop"
+                    self.cancel(request)
+                yield from [request] * bool(request.finish)
+
         for request in requests:
             self.add(request)
             while len(self.scheduler.waiting) > MOST_WAITING:
-                yield from (request for request in self.step() if request.finish)
+                yield from step()
         while self.busy:
-            yield from (request for request in self.step() if request.finish)
+            yield from step()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         assert not self.busy, "a running request would mix old and new weights"

@@ -5,21 +5,31 @@ import os
 import platform
 import shutil
 import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 Precision = Literal["auto", "bf16", "fp32"]
-# A card's dense bf16 FLOP/s and its memory's bytes a second, as its maker states them.
+
+
+class Card(NamedTuple):
+    """As its maker states them."""
+
+    flops: float  # Dense bf16, a second.
+    bandwidth: float  # Bytes a second.
+    memory: float
+    link: float  # Bytes a second that it can send to others of its node.
+
+
 CARDS = {
-    "H200": (989e12, 4.8e12),
-    "H100 PCIe": (756e12, 2.0e12),
-    "H100 NVL": (835e12, 3.9e12),
-    "H100": (989e12, 3.35e12),
-    "A100": (312e12, 2.0e12),
-    "L40S": (362e12, 0.864e12),
+    "H200": Card(989e12, 4.8e12, 141e9, 450e9),
+    "H100 PCIe": Card(756e12, 2.0e12, 80e9, 64e9),
+    "H100 NVL": Card(835e12, 3.9e12, 94e9, 64e9),
+    "H100": Card(989e12, 3.35e12, 80e9, 450e9),
+    "A100": Card(312e12, 2.0e12, 80e9, 300e9),
+    "L40S": Card(362e12, 0.864e12, 48e9, 32e9),
 }
 
 
@@ -64,7 +74,7 @@ def tune_host(threads: int) -> None:
         libc.mallopt(mmap_threshold, 1 << 30)
 
 
-def card_limits(device: torch.device) -> tuple[float, float] | None:
+def card_limits(device: torch.device) -> Card | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((limits for card, limits in CARDS.items() if card in name), None)
 
@@ -72,7 +82,7 @@ def card_limits(device: torch.device) -> tuple[float, float] | None:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What utilisation is stated against: a known card's peak, or the best product measured."""
     if dtype == torch.bfloat16 and (limits := card_limits(device)):
-        return limits[0]
+        return limits.flops
     size = 8192 if device.type == "cuda" else 1024
     matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
     for _ in range(5):

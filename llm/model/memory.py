@@ -6,6 +6,8 @@ from llm.model.config import GPTConfig
 from llm.model.gpt import parameter_shapes
 from llm.model.layers import learns
 
+CACHE_SHARE = {"cpu": 0.4, "cuda": 0.8}  # Of the memory that an engine's weights leave free.
+
 
 @dataclass(frozen=True)
 class Sharding:

@@ -78,7 +78,7 @@ def make_plan(
     hardware: Hardware | None = None,
 ) -> Plan:
     hardware = hardware or probe_hardware(workers, settings.precision)
-    device, itemsize = "cuda" if hardware.cuda else "cpu", hardware.dtype.itemsize
+    device = "cuda" if hardware.cuda else "cpu"
     require(hardware.compiler or not settings.compile, "--compile needs a C++ compiler on PATH")
     speed = (
         TYPICAL_FLOPS["cuda"] if hardware.cuda else TYPICAL_FLOPS[hardware.dtype] * hardware.threads
@@ -91,13 +91,8 @@ def make_plan(
     fewest = max(settings.micro_batch_tokens or 0, work.largest_example)
     shortfalls = []
     for sharding, recompute in _layouts(settings, workers, hardware):
-        state = state_bytes(config, sharding, itemsize, settings.optimizer == "muon")
-        fixed = work.copies * sum(state.values()) + work.frozen_bytes
-        fixed += head_bytes(
-            config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device])
-        )
-        flash = hardware.cuda and itemsize == 2
-        each = activation_bytes(config, 0 if flash else work.length, itemsize, recompute)
+        parts, each = memory_needed(config, sharding, recompute, work, hardware, settings.optimizer == "muon")
+        fixed = sum(parts.values())
         if fixed + fewest * each <= usable:
             fitting = min(int(usable - fixed) // each, FAST_MICRO_BATCH[device])
             tokens = settings.micro_batch_tokens or 1 << fitting.bit_length() - 1
@@ -111,6 +106,18 @@ def make_plan(
         f"{usable / 1e9:.1f} GB. Use more GPUs, a smaller model or a shorter --seq-len, and leave "
         "--zero, --micro-batch-tokens, --recompute and --offload unset"
     )
+
+
+def memory_needed(
+    config: GPTConfig, sharding: Sharding, recompute: bool, work: Workload, hardware: Hardware, muon: bool
+) -> tuple[dict[str, int], int]:
+    """The bytes that a worker always needs, by kind, and those for each token of a pass."""
+    device, itemsize = "cuda" if hardware.cuda else "cpu", hardware.dtype.itemsize
+    parts = {kind: work.copies * n for kind, n in state_bytes(config, sharding, itemsize, muon).items()}
+    parts["weights"] += work.frozen_bytes
+    parts["activations"] = head_bytes(config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device]))
+    flash = hardware.cuda and itemsize == 2
+    return parts, activation_bytes(config, 0 if flash else work.length, itemsize, recompute)
 
 
 def _layouts(

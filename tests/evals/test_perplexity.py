@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from llm.evals.perplexity import EvalSettings, evaluate
+from llm.evals.evaluate import EvalSettings, evaluate
 
 
 @torch.no_grad()

@@ -22,11 +22,12 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from llm.chat import Renderer
+from llm.evals.evaluate import EvalSettings, evaluate
 from llm.messages import Conversation
 from llm.storage import Location
 from serve.launch import KEY_VARIABLE, endpoint
 from serve.settings import ServeSettings
-from tests.helpers import CONFIG, CPU, await_until, outputs_of, random_model, raygpt, user
+from tests.helpers import CONFIG, CPU, await_until, outputs_of, random_model, raygpt, user, write_records
 
 pytestmark = pytest.mark.slow
 ASK = {"model": "chat", "messages": [user("Hello")], "max_tokens": 20, "seed": 1}
@@ -309,3 +310,15 @@ def test_bodies_follow_the_specification(client, roomy):
     with pytest.raises(openai.BadRequestError) as refusal:
         chat.create(**ASK, n=99)
     check("ErrorResponse", refusal.value.response.json())
+
+
+@pytest.mark.parametrize("task", ["multiple-choice", "exact-match"])
+def test_an_endpoint_is_evaluated_like_its_model(live, model_folder, tmp_path, monkeypatch, task):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    records = [{"question": f"Is {n} é?", "choices": ["yes", "no 日"], "answer": "yes"} for n in range(5)]
+    data, rows = write_records(tmp_path / "a.jsonl", records), []
+    for name, model in {"here": model_folder, "there": f"{live.url}/v1#chat"}.items():
+        out = tmp_path / name
+        evaluate(EvalSettings(model=model, data=[data], task=task, max_tokens=9, precision="fp32", out=str(out)))
+        rows.append(out.read_text())
+    assert rows[0] == rows[1]

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm.errors import UserError
-from llm.evals.perplexity import EvalSettings, evaluate
+from llm.evals.evaluate import EvalSettings, evaluate
 from llm.model.stored import Model
 from llm.train.finetune import FinetuneSettings, sft, train_reward
 from llm.train.pretrain import PretrainSettings, pretrain

@@ -16,9 +16,9 @@ from llm.engine.cpu.tiles import LANES
 from llm.engine.layout import Layout
 from llm.model.config import GPTConfig
 from llm.model.gpt import parameter_shapes, rotation_at
+from llm.model.memory import CACHE_SHARE
 from llm.model.stored import Model
 
-CACHE_SHARE = 0.4  # Of the memory that the weights leave free.
 NORM_BEFORE = {"attention_norm": "qkv", "mlp_norm": "up", "norm": "head"}
 
 
@@ -53,7 +53,7 @@ class CpuRunner:
         self.load_weights((name, model.weights(name)) for name in parameter_shapes(config))
 
     def memory_for_cache(self) -> float:
-        return psutil.virtual_memory().available * CACHE_SHARE
+        return psutil.virtual_memory().available * CACHE_SHARE["cpu"]
 
     def allocate_cache(self, blocks: int, most_requests: int) -> None:
         depth = -(-self._config.head_dim // LANES) * LANES

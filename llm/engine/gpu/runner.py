@@ -15,9 +15,9 @@ from llm.engine.layout import Layout
 from llm.model.device import to_device
 from llm.model.gpt import GPT, parameter_shapes
 from llm.model.layers import Linear
+from llm.model.memory import CACHE_SHARE
 from llm.model.stored import Model
 
-CACHE_SHARE = 0.8  # Of the memory that the weights leave free.
 
 
 class GpuRunner:
@@ -46,7 +46,7 @@ class GpuRunner:
 
     def memory_for_cache(self) -> float:
         cuda = self._device.type == "cuda"
-        return torch.cuda.mem_get_info()[0] * CACHE_SHARE if cuda else torch.inf
+        return torch.cuda.mem_get_info()[0] * CACHE_SHARE["cuda"] if cuda else torch.inf
 
     def allocate_cache(self, blocks: int, most_requests: int) -> None:
         config, device = self._config, self._device

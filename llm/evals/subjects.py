@@ -1,0 +1,135 @@
+"""What is being measured: a model on our engine, over all workers, or an endpoint at a URL."""
+
+import json
+import os
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from llm.console import progress
+from llm.engine.engine import Engine, EngineSettings
+from llm.engine.request import Request, Sampling
+from llm.engine.text import Transcript
+from llm.errors import UserError
+from llm.evals.tasks import Question
+from llm.model.stored import Model
+from llm.workers import Workers, map_on_workers
+
+T = TypeVar("T")
+KEY_VARIABLE, CLIENTS, PATIENCE_SECONDS = "RAYGPT_API_KEY", 16, 600
+
+
+class Likelihood(NamedTuple):
+    nats: float  # The log-probability of an answer.
+    greedy: bool  # Whether the model would have written it.
+
+
+class Subject(Protocol):
+    def weigh(self, questions: list[Question]) -> list[list[Likelihood]]: ...
+    def write(self, prompts: list[str], max_tokens: int, stops: list[str]) -> list[str]: ...
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    model: Model
+    settings: EngineSettings
+    workers: Workers
+
+    def weigh(self, questions: list[Question]) -> list[list[Likelihood]]:
+        """A question's choices run side by side, so the cache shares their context."""
+        tokenizer, limit, requests = self.model.tokenizer, self.model.config.context + 1, []
+        for question in questions:
+            texts = [question.context.rstrip(), *(f"{question.context} {a}" for a in question.answers)]
+            context, *wholes = tokenizer.encode_all(texts)
+            start = tokenizer.prefix + context or [tokenizer.start_id]
+            for answer in (whole[len(context) :] for whole in wholes):
+                ids = (start + answer)[-limit:]
+                first = max(len(ids) - len(answer), 1)
+                requests.append(Request(ids, Sampling(max_tokens=0, score_from=first, top_logprobs=1)))
+
+        def read(request: Request) -> Likelihood:
+            scored = request.scored
+            return Likelihood(sum(c.logprob for c in scored), all(c.id in c.top for c in scored))
+
+        found = iter(self.run(requests, read))
+        return [[next(found) for _ in question.answers] for question in questions]
+
+    def write(self, prompts: list[str], max_tokens: int, stops: list[str]) -> list[str]:
+        tokenizer, room = self.model.tokenizer, max(self.model.config.context - max_tokens, 1)
+        greedy = Sampling(max_tokens=max_tokens, temperature=0, stop_ids=tuple(self.model.stop_ids))
+        requests = [Request(tokenizer.encode_prompt(prompt)[-room:], greedy) for prompt in prompts]
+        return self.run(requests, lambda request: self.text_of(request, stops), stops)
+
+    def text_of(self, request: Request, stops: list[str]) -> str:
+        transcript = Transcript(self.model.tokenizer, request, stops)
+        pieces = [transcript.push(id) for id in request.response if not transcript.stopped]
+        return "".join(pieces) + transcript.flush()
+
+    def run(self, requests: list[Request], read: Callable[[Request], T], stops: list[str] | None = None) -> list[T]:
+        """Each worker takes a stretch, as neighbours have the most in common."""
+
+        def work(index: int, count: int) -> list[T]:
+            mine = requests[len(requests) * index // count : len(requests) * (index + 1) // count]
+            engine, decode = Engine(self.model, self.settings), self.model.tokenizer.decode
+
+            def has_stopped(request: Request) -> bool:
+                return any(stop in decode(request.response[-len(stop) - 1 :]) for stop in stops or [])
+
+            with progress("eval", len(mine)) as update:
+                for done, _ in enumerate(engine.run(mine, has_stopped if stops else None), 1):
+                    update(done, "")
+            return list(map(read, mine))
+
+        return [found for share in map_on_workers(self.workers, work) for found in share]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """URL, or URL#NAME to choose among its models."""
+
+    address: str
+
+    def weigh(self, questions: list[Question]) -> list[list[Likelihood]]:
+        def weigh(question: Question) -> list[Likelihood]:
+            texts = [question.context.rstrip(), *(f"{question.context} {a}" for a in question.answers)]
+            choices = self._complete(prompt=texts, max_tokens=0, echo=True, logprobs=1)
+            context, *wholes = (choice["logprobs"] for choice in choices)
+            first, found = len(context["tokens"]), []
+            for whole in wholes:
+                pairs = [*zip(whole["token_logprobs"], whole["top_logprobs"], strict=True)][first:]
+                greedy = all(nats >= max(top.values()) for nats, top in pairs)
+                found.append(Likelihood(sum(nats for nats, _ in pairs), greedy))
+            return found
+
+        return _in_parallel(weigh, questions)
+
+    def write(self, prompts: list[str], max_tokens: int, stops: list[str]) -> list[str]:
+        options = {"max_tokens": max_tokens, "stop": stops, "repetition_penalty": 1}
+        return _in_parallel(lambda prompt: self._complete(prompt=prompt, **options)[0]["text"], prompts)
+
+    def _complete(self, **body: Any) -> list[dict[str, Any]]:
+        url, _, name = self.address.partition("#")
+        url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+        data = json.dumps(body | {"model": name or None, "temperature": 0}).encode()
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        if key := os.environ.get(KEY_VARIABLE):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        try:
+            with urllib.request.urlopen(request, timeout=PATIENCE_SECONDS) as response:
+                return sorted(json.load(response)["choices"], key=lambda choice: choice["index"])
+        except urllib.error.HTTPError as error:
+            raise UserError(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}") from None
+        except OSError as error:
+            raise UserError(f"{url} cannot be reached: {error}") from None
+
+
+def _in_parallel(work: Callable[[Any], T], items: list[Any]) -> list[T]:
+    found = []
+    with ThreadPoolExecutor(CLIENTS) as clients, progress("eval", len(items)) as update:
+        for result in clients.map(work, items):
+            found.append(result)
+            update(len(found), "")
+    return found
