@@ -66,7 +66,16 @@ def measure(command: list[str], cache: Path | None = None, memory: bool = False)
 def prepare_text(text: Path, vocab_size: int, scratch: Path, **settings: Any) -> Path:
     measure(raygpt("tokenizer", data=text, vocab_size=vocab_size, out=scratch / "tokenizer"))
     shards = scratch / "shards"
-    measure(raygpt("prepare", data=text, tokenizer=scratch / "tokenizer", clean="none", out=shards, **settings))
+    measure(
+        raygpt(
+            "prepare",
+            data=text,
+            tokenizer=scratch / "tokenizer",
+            clean="none",
+            out=shards,
+            **settings,
+        )
+    )
     return shards
 
 

@@ -24,7 +24,16 @@ def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
     cut = len(text) * 9 // 10
     for name, part in {"train": text[:cut], "held-out": text[cut:]}.items():
         (file := scratch / f"{name}.txt").write_text(part)
-        measure(raygpt("prepare", data=file, tokenizer=tokenizer, validation=0, clean="none", out=scratch / name))
+        measure(
+            raygpt(
+                "prepare",
+                data=file,
+                tokenizer=tokenizer,
+                validation=0,
+                clean="none",
+                out=scratch / name,
+            )
+        )
     config = replace(preset("tiny", SMALLEST_VOCABULARY), context=64, mlp_width=MLP_WIDTH)
     Model.new(config, Tokenizer.open(str(tokenizer)), seed=0).save(Location.of(scratch / "start"))
 

@@ -17,7 +17,14 @@ WARM_STEPS, ROUNDS = 2, 3
 def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
     shards, text = scratch / "shards", data / "tinyshakespeare"
     measure(
-        raygpt("prepare", data=text, tokenizer="openai-community/gpt2", validation=0, clean="none", out=shards)
+        raygpt(
+            "prepare",
+            data=text,
+            tokenizer="openai-community/gpt2",
+            validation=0,
+            clean="none",
+            out=shards,
+        )
     )
     settings = {
         "data": shards,

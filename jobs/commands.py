@@ -45,7 +45,9 @@ COMMANDS = {
         Command(
             "tokenizer", "llm.data.bpe:train_tokenizer", "Train a byte-level BPE tokenizer", True
         ),
-        Command("prepare", "llm.data.prepare:prepare", "Clean text, and tokenize it into shards", True),
+        Command(
+            "prepare", "llm.data.prepare:prepare", "Clean text, and tokenize it into shards", True
+        ),
         Command("trace", "jobs.trace:trace", "Find where a phrase in the shards came from"),
         Command("pretrain", "llm.train.pretrain:pretrain", "Train a model on shards", True),
         Command("sft", "llm.train.finetune:sft", "Fine-tune a model on conversations", True),

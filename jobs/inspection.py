@@ -38,7 +38,9 @@ def inspect(settings: InspectSettings) -> Result:
     """Show what is learned from, and count what is dropped."""
     require((settings.show or 0) >= 0, "--show cannot be negative")
     files, model = find_files(settings.data), Model.open(settings.model, settings.chat_template)
-    first = next((record for file in files for record in read_records(file, settings.reading())), None)
+    first = next(
+        (record for file in files for record in read_records(file, settings.reading())), None
+    )
     if first is None:
         raise UserError("--data holds no records")
     stage: Stage = "sft"

@@ -14,7 +14,13 @@ from llm.hub import locate
 from llm.model.config import PRESETS, GPTConfig, preset
 from llm.model.device import CARDS, Card
 from llm.model.hf_config import from_hf
-from llm.model.memory import CACHE_SHARE, Sharding, cache_bytes_per_token, count_parameters, flops_per_token
+from llm.model.memory import (
+    CACHE_SHARE,
+    Sharding,
+    cache_bytes_per_token,
+    count_parameters,
+    flops_per_token,
+)
 from llm.rl.settings import PPOSettings
 from llm.rl.stages import workload
 from llm.runs import Result
@@ -57,7 +63,10 @@ def plan(settings: PlanSettings) -> Result:
     tokens = parse_count(settings.tokens) if settings.tokens else 20 * parameters
     flops = tokens * flops_per_token(config, length)
     seconds = flops / (gpus * card.flops * settings.utilisation)
-    steps, link = tokens / (settings.batch_size * length), card.link if gpus <= NODE_GPUS else NETWORK_BYTES
+    steps, link = (
+        tokens / (settings.batch_size * length),
+        card.link if gpus <= NODE_GPUS else NETWORK_BYTES,
+    )
     hardware = Hardware(True, 1, int(card.memory), torch.bfloat16, True)
     rl = PPOSettings(data=[], model="", reward=["any"], out="", batch_size=settings.batch_size)
 
@@ -91,13 +100,17 @@ def _config(settings: PlanSettings) -> GPTConfig:
     # The 7b preset's proportions, with the MLP's width taking up what is left.
     size, model = parse_count(settings.model), preset("7b", settings.vocab_size)
     heads = max(4, round(model.heads * (size / 7e9) ** (1 / 3) / 4) * 4)
-    shape = replace(model, width=128 * heads, layers=heads, heads=heads, kv_heads=heads // 4, mlp_width=0)
+    shape = replace(
+        model, width=128 * heads, layers=heads, heads=heads, kv_heads=heads // 4, mlp_width=0
+    )
     left = (size - count_parameters(shape)) // (3 * shape.width * shape.layers)
     require(left > 0, f"--model {settings.model} is too small for its vocabulary: use a preset")
     return replace(shape, mlp_width=left)
 
 
-def _stage(config: GPTConfig, sharding: Sharding, work: Workload, hardware: Hardware, muon: bool) -> dict[str, Any]:
+def _stage(
+    config: GPTConfig, sharding: Sharding, work: Workload, hardware: Hardware, muon: bool
+) -> dict[str, Any]:
     """With one sequence a pass, and recomputing only if it would not fit without."""
     for recompute in (False, True):
         parts, each = memory_needed(config, sharding, recompute, work, hardware, muon)
@@ -110,27 +123,44 @@ def _stage(config: GPTConfig, sharding: Sharding, work: Workload, hardware: Hard
 def _serving(config: GPTConfig, card: Card, length: int) -> dict[str, int]:
     weights, each = 2 * count_parameters(config), cache_bytes_per_token(config, 2)
     room = int(max(card.memory - weights, 0) * CACHE_SHARE["cuda"] // each)
-    return {"weights": weights, "cache_bytes_per_token": each, "cache_tokens": room, "conversations": room // length}
+    return {
+        "weights": weights,
+        "cache_bytes_per_token": each,
+        "cache_tokens": room,
+        "conversations": room // length,
+    }
 
 
 def _show(result: Result, settings: PlanSettings, length: int) -> None:
     output.print(
         "{parameters:,} parameters and {tokens:,} tokens take {flops:.2e} FLOPs: {days:,.1f} days, "
-        "{gpu_hours:,.0f} GPU hours and ${dollars:,.0f}. A step computes for {step_seconds:.2f} s.".format(**result)
+        "{gpu_hours:,.0f} GPU hours and ${dollars:,.0f}. "
+        "A step computes for {step_seconds:.2f} s.".format(**result)
     )
     for name in ("pretraining", "ppo"):
         first = result[name][0]
-        table = Table("ZeRO", *first["bytes"], "fits", *["sends, s"] * (name != "ppo"), title=f"{name}: GB on each GPU")
+        table = Table(
+            "ZeRO",
+            *first["bytes"],
+            "fits",
+            *["sends, s"] * (name != "ppo"),
+            title=f"{name}: GB on each GPU",
+        )
         for stage in result[name]:
             fits = ("recomputing" if stage["recompute"] else "yes") if stage["fits"] else "no"
             sending = [f"{stage['sending_seconds']:.2f}"] if name != "ppo" else []
-            table.add_row(str(stage["zero"]), *(f"{n / 1e9:,.1f}" for n in stage["bytes"].values()), fits, *sending)
+            table.add_row(
+                str(stage["zero"]),
+                *(f"{n / 1e9:,.1f}" for n in stage["bytes"].values()),
+                fits,
+                *sending,
+            )
         output.print(table, soft_wrap=False)
     serving = result["serving"]
     output.print(
         f"Serving on one GPU: {serving['weights'] / 1e9:,.1f} GB of weights, and a cache for "
         f"{serving['conversations']:,} conversations of {length:,} tokens.\n"
-        f"It assumes {settings.gpus} {settings.gpu} at {settings.utilisation:.0%} of their peak and "
+        f"It assumes {settings.gpus} {settings.gpu} at {settings.utilisation:.0%} of peak and "
         f"${settings.price:g} an hour, bf16, one sequence a pass, sending hidden behind computing, "
         "and no failures."
     )

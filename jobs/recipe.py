@@ -157,7 +157,10 @@ def _check_inputs(stage: Stage, out: str) -> None:
             place = Location.of(path)
             if place.uri.startswith(f"{Location.of(out)}/") or place.is_file() or place.is_folder():
                 continue
-            named = name in ("model", "baseline", "tokenizer", "reward", "eval_reward") and path[-3:] != ".py"
+            named = (
+                name in ("model", "baseline", "tokenizer", "reward", "eval_reward")
+                and path[-3:] != ".py"
+            )
             require(
                 (named and looks_like_hub_name(path))
                 or (name, path) == ("chat_template", "default"),

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 from importlib import resources
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -46,18 +47,32 @@ def scaling(settings: ScalingSettings) -> Result:
     """Fit L = E + A / N^alpha + B / D^beta, with intervals of 95%."""
     require(settings.flops is None or 0 < settings.flops < np.inf, "--flops must be above 0")
     plot = Location.of(settings.out) / "scaling.svg" if settings.out else None
-    require(not plot or not plot.is_file() or plot.read().startswith(SIGNATURE), f"{plot} is there already")
+    require(
+        not plot or not plot.is_file() or plot.read().startswith(SIGNATURE),
+        f"{plot} is there already",
+    )
     found = _sweep(settings) if Shards.are_at(settings.data) else _read(Location.of(settings.data))
     kept = sorted(found, key=lambda run: run[2])[: max(len(found) - max(settings.drop_worst, 0), 0)]
     runs = np.array(kept).reshape(-1, 3).T
     _require_enough(*runs[:2])
     laws, flops = Laws.fit(*runs), settings.flops or 60 * float((runs[0] * runs[1]).max())
     size = laws.best_size(flops)
-    best = {"parameters": size, "tokens": flops / 6 / size, "loss": laws.loss(size, flops / 6 / size)}
-    figures = {name: with_interval(v) for name, v in (dict(zip(NAMES, laws.values.T, strict=True)) | best).items()}
-    output.print(f"L = E + A / N^alpha + B / D^beta over {len(kept)} runs, and the best use of {flops:.3g} FLOPs:")
+    best = {
+        "parameters": size,
+        "tokens": flops / 6 / size,
+        "loss": laws.loss(size, flops / 6 / size),
+    }
+    figures = {
+        name: with_interval(v)
+        for name, v in (dict(zip(NAMES, laws.values.T, strict=True)) | best).items()
+    }
+    output.print(
+        f"L = E + A / N^alpha + B / D^beta on {len(kept)} runs; the best use of {flops:.3g} FLOPs:"
+    )
     for name, figure in figures.items():
-        output.print("  {:<11}{value:.4g}  ({interval[0]:.4g} to {interval[1]:.4g})".format(name, **figure))
+        output.print(
+            "  {:<11}{value:.4g}  ({interval[0]:.4g} to {interval[1]:.4g})".format(name, **figure)
+        )
     if plot:
         plot.write(SIGNATURE + _draw(Laws(laws.values[:1]), runs, flops).encode())
         output.print(f"wrote {plot}")
@@ -74,12 +89,21 @@ def _read(file: Location) -> list[list[float]]:
     runs = []
     for record in read_records(file):
         with record.blamed() as fields:
-            given = {ours: fields[name] for ours, names in COLUMNS.items() for name in names if fields.get(name)}
+            given = {
+                ours: fields[name]
+                for ours, names in COLUMNS.items()
+                for name in names
+                if fields.get(name)
+            }
             try:
                 size, loss = float(given["parameters"]), float(given["loss"])
-                runs.append([size, float(given.get("tokens") or float(given["flops"]) / 6 / size), loss])
+                runs.append(
+                    [size, float(given.get("tokens") or float(given["flops"]) / 6 / size), loss]
+                )
             except (KeyError, ValueError, TypeError, ZeroDivisionError):
-                raise UserError(f"a run needs numbers for parameters, loss, and tokens or flops: {fields}") from None
+                raise UserError(
+                    f"a run needs numbers for parameters, loss, and tokens or flops: {fields}"
+                ) from None
             require(all(0 < number < np.inf for number in runs[-1]), "the numbers must be above 0")
     return runs
 
@@ -87,15 +111,31 @@ def _read(file: Location) -> list[list[float]]:
 def _sweep(settings: ScalingSettings) -> list[list[float]]:
     require(settings.out, "a sweep needs --out")
     require(set(settings.sizes) <= set(PRESETS), f"--sizes must be among {', '.join(PRESETS)}")
-    grid, vocab_size = [*itertools.product(settings.sizes, settings.tokens)], Shards.open(settings.data).tokenizer.size
+    grid, vocab_size = (
+        [*itertools.product(settings.sizes, settings.tokens)],
+        Shards.open(settings.data).tokenizer.size,
+    )
     _require_enough(*np.array(grid).T)
-    common = {"data": [settings.data], "seq_len": settings.seq_len, "workers": settings.workers}
-    stages = [PretrainSettings(model=m, tokens=t, out=f"{settings.out}/{m}-{t}", **common) for m, t in grid]  # type: ignore[arg-type]
+    common: dict[str, Any] = {
+        "data": [settings.data],
+        "seq_len": settings.seq_len,
+        "workers": settings.workers,
+    }
+    stages = [
+        PretrainSettings(model=m, tokens=t, out=f"{settings.out}/{m}-{t}", **common)
+        for m, t in grid
+    ]
     runs = []
     for stage in stages:
         result = pretrain(stage)
         require("val_loss" in result, f"{settings.data} has no validation split")
-        runs.append([count_parameters(preset(stage.model, vocab_size)), result["tokens"], result["val_loss"]])
+        runs.append(
+            [
+                count_parameters(preset(stage.model, vocab_size)),
+                result["tokens"],
+                result["val_loss"],
+            ]
+        )
     return runs
 
 

@@ -114,4 +114,4 @@ def _sample(files: dict[Location, int], settings: TokenizerSettings) -> Iterator
                 yield document.text
                 allowance -= len(document.text)
     if reading.skipped:
-        say(f"tokenizer: skipped {len(reading.skipped):,} broken records, first {reading.skipped[0]}")
+        say(f"skipped {len(reading.skipped):,} broken records, first {reading.skipped[0]}")

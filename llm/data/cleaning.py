@@ -16,9 +16,21 @@ from llm.storage import Location
 Preset = Literal["none", "basic", "english"]
 EXCLUDED_WORDS = 13  # In a row, as GPT-3 was checked.
 # Each pattern is tried only where its cue is present. The endings keep `x@self.weight` as it is.
-ENDINGS = "com|org|net|edu|gov|mil|info|biz|io|co|me|eu|uk|de|fr|it|es|nl|pl|ru|cn|jp|kr|in|br|ca|au|ch|se"
-EMAIL = rf"(?<![\w.+-])(?!git@)[\w.+-]{{1,64}}@(?!self\.)(?:[\w-]{{1,63}}\.){{1,5}}(?:{ENDINGS})(?![\w(])"
-KEY_STARTS = ("AKIA", "AIza", "ghp_", "gho_", "ghs_", "github_pat_", "hf_", "sk-", "sk_live_", "xox")
+ENDINGS = "com|org|net|edu|gov|mil|info|biz|io|co|me|eu|uk|de|fr|it|es|nl|pl|ru|cn|jp|kr|in|br|ca"
+DOMAIN = rf"(?!self\.)(?:[\w-]{{1,63}}\.){{1,5}}(?:{ENDINGS})(?![\w(])"
+EMAIL = rf"(?<![\w.+-])(?!git@)[\w.+-]{{1,64}}@{DOMAIN}"
+KEY_STARTS = (
+    "AKIA",
+    "AIza",
+    "ghp_",
+    "gho_",
+    "ghs_",
+    "github_pat_",
+    "hf_",
+    "sk-",
+    "sk_live_",
+    "xox",
+)
 KEY = rf"(?<![\w-])(?:{'|'.join(KEY_STARTS)})(?=[\w-]*\d|[A-Z]{{16}})(?=[\w-]*[A-Z])[\w-]{{16,}}"
 PRIVATE_KEY = r"(?<=PRIVATE KEY-----)(?:\\n|\s)+[\w+/=\s\\:,-]{64,8192}?(?=-----END)"
 MASKS = {
@@ -49,10 +61,17 @@ class Rules:
 
     @staticmethod
     def open(preset: Preset, block: Iterable[Location], exclude: Iterable[Location]) -> "Rules":
-        lines = [line for file in block for d in read_documents(file, "text") for line in d.text.splitlines()]
+        lines = [
+            line
+            for file in block
+            for d in read_documents(file, "text")
+            for line in d.text.splitlines()
+        ]
         phrases = [_phrase(line) for line in lines if line.strip()]
         require(phrases or not block, "--block holds no phrase")
-        words = (Words.of(text, punctuation=False).hashes for file in exclude for text in _texts(file))
+        words = (
+            Words.of(text, punctuation=False).hashes for file in exclude for text in _texts(file)
+        )
         grams = [np.empty(0, np.uint64), *(ngrams(each, EXCLUDED_WORDS) for each in words)]
         excluded = np.unique(np.concatenate(grams))
         require(len(excluded) or not exclude, f"--exclude holds no text of {EXCLUDED_WORDS} words")
@@ -68,13 +87,18 @@ class Rules:
             if is_blocked or self._overlaps(text):
                 yield "blocked phrase" if is_blocked else "overlaps --exclude", words
             else:
-                yield next((reason for reason, fails in self._tests(text, words) if fails), None), words
+                yield (
+                    next((reason for reason, fails in self._tests(text, words) if fails), None),
+                    words,
+                )
 
     def _overlaps(self, text: str) -> bool:
         if not len(self.excluded):
             return False
         grams = ngrams(Words.of(text, punctuation=False).hashes, EXCLUDED_WORDS)
-        return bool((self.excluded.take(self.excluded.searchsorted(grams), mode="clip") == grams).any())
+        return bool(
+            (self.excluded.take(self.excluded.searchsorted(grams), mode="clip") == grams).any()
+        )
 
     def _tests(self, text: str, words: Words) -> Iterator[tuple[str, bool]]:
         if self.preset == "none":
@@ -88,7 +112,9 @@ class Rules:
             yield from _english_tests(text, words, count, characters)
 
 
-def _english_tests(text: str, words: Words, count: int, characters: int) -> Iterator[tuple[str, bool]]:
+def _english_tests(
+    text: str, words: Words, count: int, characters: int
+) -> Iterator[tuple[str, bool]]:
     """Gopher's (Rae et al., 2021), and C4's for whole pages (Raffel et al., 2020)."""
     lines = [line for line in map(str.strip, text.split("\n")) if line]
     yield "under 50 words", count < 50
@@ -97,7 +123,10 @@ def _english_tests(text: str, words: Words, count: int, characters: int) -> Iter
     yield "mostly bullets", sum(line[0] in "•-*" for line in lines) > 0.9 * len(lines)
     yield "lines trail off", sum(line.endswith(("...", "…")) for line in lines) > 0.3 * len(lines)
     yield "few words with letters", words.lettered < 0.8 * count
-    yield "few common words", (words.hashes[:, None] == Words.of(STOP_WORDS).hashes).any(0).sum() < 2
+    yield (
+        "few common words",
+        (words.hashes[:, None] == Words.of(STOP_WORDS).hashes).any(0).sum() < 2,
+    )
     yield "placeholder text", "orem ipsum" in text
     yield "braces", "{" in text
     for kind, parts in {"lines": lines, "paragraphs": re.split(r"\n{2,}", text.strip())}.items():
@@ -121,7 +150,11 @@ def _texts(file: Location) -> Iterator[str]:
 
     def strings(value: Any) -> list[str]:
         items = list(value.values()) if isinstance(value, dict) else value
-        return [s for item in items for s in strings(item)] if isinstance(items, list) else [str(value)]
+        return (
+            [s for item in items for s in strings(item)]
+            if isinstance(items, list)
+            else [str(value)]
+        )
 
     if file_format(file) in RECORD_FORMATS:
         return (" ".join(strings(record.fields)) for record in read_records(file))

@@ -32,7 +32,10 @@ def write_keys(file: Location, keys: dict[int, Hashes]) -> None:
     entries["key"], entries["document"] = np.ravel([*keys.values()]), np.repeat([*keys], BANDS)
     entries = entries[entries["key"].argsort(kind="stable")]
     ranges = entries["key"] >> np.uint64(64 - RANGE_BITS)
-    file.write(ranges.searchsorted(np.arange((1 << RANGE_BITS) + 1)).astype("<i8").tobytes() + entries.tobytes())
+    file.write(
+        ranges.searchsorted(np.arange((1 << RANGE_BITS) + 1)).astype("<i8").tobytes()
+        + entries.tobytes()
+    )
 
 
 def count_partitions(documents: int) -> int:
@@ -45,7 +48,9 @@ def find_later_copies(files: list[Location], partition: int, partitions: int) ->
 
     def read(file: Location) -> NDArray[np.void]:
         bounds = np.frombuffer(file.read_range(8 * low, 8 * high + 8), "<i8")[[0, -1]]
-        return np.frombuffer(file.read_range(*(HEADER_BYTES + bounds * ENTRY.itemsize).tolist()), ENTRY)
+        return np.frombuffer(
+            file.read_range(*(HEADER_BYTES + bounds * ENTRY.itemsize).tolist()), ENTRY
+        )
 
     with ThreadPoolExecutor(16) as readers:
         pieces = list(readers.map(read, files))

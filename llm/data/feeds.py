@@ -83,13 +83,17 @@ class WindowFeed:
 
     def _read(self, start: int, stop: int, rank: int, world: int) -> NDArray[np.int32]:
         """[steps, this worker's slots, length + 1]"""
-        turns = np.arange(start, stop)[:, None] * self.batch_size + np.arange(rank, self.batch_size, world)
+        turns = np.arange(start, stop)[:, None] * self.batch_size + np.arange(
+            rank, self.batch_size, world
+        )
         sources, own = share_turns(turns.ravel(), self._shares)
         found = np.empty((turns.size, self.length + 1), np.int32)
         for source, stream in enumerate(self.streams):
             windows = stream.count_windows(self.length)
             run_length = max(1, min(RUN_TOKENS // self.length, windows // FEWEST_RUNS))
-            numbers = Order(windows, self.batch_size, self.seed, run_length).at(own[sources == source])
+            numbers = Order(windows, self.batch_size, self.seed, run_length).at(
+                own[sources == source]
+            )
             found[sources == source] = stream.windows(numbers, self.length)
         return found.reshape(*turns.shape, self.length + 1)
 

@@ -45,7 +45,9 @@ class PrepareSettings(TextSettings):
 
 def prepare(settings: PrepareSettings) -> Result:
     """Turn text into Arrow shards, with a validation split and a report of what was dropped."""
-    files, block, exclude = (find_files(p or []) for p in (settings.data, settings.block, settings.exclude))
+    files, block, exclude = (
+        find_files(p or []) for p in (settings.data, settings.block, settings.exclude)
+    )
     tokenizer, share = Tokenizer.open(settings.tokenizer), settings.validation
     if share is None:
         share = min(0.02, VALIDATION_BYTES / (sum(files.values()) or 1))

@@ -144,7 +144,9 @@ def read_documents(
     if file_format(file) not in RECORD_FORMATS:
         with _open_text(file, reading) as stream:
             for part in _parts(stream, file, 1):
-                require("\0" not in part.text, f"{file} has NUL bytes: it is not {_text_in(reading)}")
+                require(
+                    "\0" not in part.text, f"{file} has NUL bytes: it is not {_text_in(reading)}"
+                )
                 yield part
         return
     for record in read_records(file, reading, span):
@@ -156,7 +158,9 @@ def read_documents(
                 yield from _parts(io.StringIO(text, newline=""), file, record.line)
 
 
-def read_records(file: Location, reading: Reading = STRICT, span: Span | None = None) -> Iterator[Record]:
+def read_records(
+    file: Location, reading: Reading = STRICT, span: Span | None = None
+) -> Iterator[Record]:
     """Values arrive as they were written: nothing is inferred from other records."""
     kind = file_format(file)
     require(kind in RECORD_FORMATS, f"{file}: records come from {', '.join(RECORD_FORMATS)} files")
@@ -166,7 +170,9 @@ def read_records(file: Location, reading: Reading = STRICT, span: Span | None = 
         values = _csv(file, reading) if kind in (".csv", ".tsv") else _json(file, reading, span)
     for line, value in values:
         if isinstance(value, dict):  # A spreadsheet's "Prompt" is "prompt" too.
-            yield Record({name.lower(): item for name, item in value.items()} | value, file, line, reading)
+            yield Record(
+                {name.lower(): item for name, item in value.items()} | value, file, line, reading
+            )
         else:
             reading.refuse(f"{file}:{line}: a record must be an object, not {_kind(value)}")
 
@@ -175,7 +181,9 @@ def has_a_record_a_line(file: Location, reading: Reading) -> bool:
     """Whether it can be cut into spans."""
     if not (reading.is_utf8 and file.name.lower().endswith((".jsonl", ".ndjson", ".json"))):
         return False
-    return bool(re.match(rb'(\xef\xbb\xbf)?\s*\{ *"[^\n]*[^\[{,\s]\s*(\n|$)', file.read_range(0, 1 << 16)))
+    return bool(
+        re.match(rb'(\xef\xbb\xbf)?\s*\{ *"[^\n]*[^\[{,\s]\s*(\n|$)', file.read_range(0, 1 << 16))
+    )
 
 
 def text_field(fields: dict[str, Any], name: str) -> str:
@@ -237,7 +245,9 @@ def _json(file: Location, reading: Reading, span: Span | None) -> Iterator[tuple
             first = False
 
 
-def _json_values(text: str, file: Location, line: int, reading: Reading) -> Iterator[tuple[int, Any]]:
+def _json_values(
+    text: str, file: Location, line: int, reading: Reading
+) -> Iterator[tuple[int, Any]]:
     try:
         value = json.loads(text.rstrip())
     except json.JSONDecodeError as error:

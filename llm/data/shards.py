@@ -48,7 +48,8 @@ def write_shard(
     dtype = "uint16" if tokenizer.size <= 1 << 16 else "uint32"
     texts, sources, lines, offsets = zip(*documents, strict=True)
     goes_on = [
-        (a.source, a.line, a.offset + len(a.text)) == b[1:] for a, b in itertools.pairwise(documents)
+        (a.source, a.line, a.offset + len(a.text)) == b[1:]
+        for a, b in itertools.pairwise(documents)
     ]
     encoded = (ids for batch in _batches(texts) for ids in tokenizer.encode_all(batch))
     rows = [
@@ -69,7 +70,9 @@ def write_shard(
     (folder / f"{file}.sums").write(checksums)
     sizes = len(rows) - sum(goes_on), len(tokens), sum(len(text.encode()) for text in texts)
     place = values.address - data.address
-    return Shard(file, split, *sizes, dtype, place, hashlib.sha256(checksums).hexdigest()), np.diff(ends)
+    return Shard(file, split, *sizes, dtype, place, hashlib.sha256(checksums).hexdigest()), np.diff(
+        ends
+    )
 
 
 def _batches(texts: tuple[str, ...]) -> Iterator[list[str]]:
@@ -191,7 +194,9 @@ class TokenStream:
 
         def read(run: NDArray[np.int64]) -> NDArray[np.int32]:
             span = self._read(int(run[0]) * length - 1, (int(run[-1]) + 1) * length)
-            return np.lib.stride_tricks.sliding_window_view(span, length + 1)[(run - run[0]) * length]
+            return np.lib.stride_tricks.sliding_window_view(span, length + 1)[
+                (run - run[0]) * length
+            ]
 
         with ThreadPoolExecutor(1 if self.folder.is_local else READERS) as readers:
             windows += readers.map(read, np.split(unique, apart) if len(unique) else [])

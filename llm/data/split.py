@@ -14,7 +14,9 @@ def lot(text: str) -> float:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) / 2**48
 
 
-def hold_out(documents: list[Document], share: float, at_least_one: bool) -> dict[str, list[Document]]:
+def hold_out(
+    documents: list[Document], share: float, at_least_one: bool
+) -> dict[str, list[Document]]:
     """Sort text into "train" and "validation".
 
     A short document goes whole to one side. A long one gives up passages, so that a few books
@@ -31,7 +33,9 @@ def hold_out(documents: list[Document], share: float, at_least_one: bool) -> dic
         offset = document.offset
         for held, run in itertools.groupby(parts, lambda passage: lots[passage] <= share):
             text = "".join(run)
-            splits["validation" if held else "train"].append(document._replace(text=text, offset=offset))
+            splits["validation" if held else "train"].append(
+                document._replace(text=text, offset=offset)
+            )
             offset += len(text)
     return splits
 

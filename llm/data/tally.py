@@ -43,7 +43,9 @@ class Tally:
         for kind, count in (+self.masked).items():
             say(f"masked {count:,}: {kind}")
         return {
-            "dropped": {why: {"count": n, "examples": self.examples[why]} for why, n in self.dropped.items()},
+            "dropped": {
+                why: {"count": n, "examples": self.examples[why]} for why, n in self.dropped.items()
+            },
             "masked": +self.masked,
             "tokens_per_document": tokens / documents,
             "bytes_per_token": text_bytes / tokens,

@@ -124,7 +124,7 @@ class Engine:
     def run(
         self, requests: Iterable[Request], is_enough: Callable[[Request], bool] | None = None
     ) -> Iterator[Request]:
-        """Yield each request as it finishes, or `is_enough`. They are taken only as there is room."""
+        """Yield each request as it finishes, or `is_enough`. They are taken as there is room."""
 
         def step() -> Iterator[Request]:
             for request in self.step():

@@ -27,9 +27,8 @@ from llm.storage import Location
 from llm.workers import request_workers
 
 T = TypeVar("T")
-Task = Literal[
-    "perplexity", "lambada", "hellaswag", "arc", "piqa", "gsm8k", "multiple-choice", "exact-match", "reward"
-]  # fmt: skip
+Published = Literal["lambada", "hellaswag", "arc", "piqa", "gsm8k"]
+Task = Literal["perplexity", Published, "multiple-choice", "exact-match", "reward"]
 SIGNIFICANCE = 0.05
 
 
@@ -63,9 +62,15 @@ class EvalSettings(EngineSettings, TextSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.shots >= 0, "--shots cannot be negative")
-        require(self.max_tokens > 0 and (self.limit is None or self.limit > 0), "--max-tokens and --limit must be above 0")
+        require(
+            self.max_tokens > 0 and (self.limit is None or self.limit > 0),
+            "--max-tokens and --limit must be above 0",
+        )
         require((self.task == "reward") == bool(self.reward), "--reward goes with --task reward")
-        require(not self.shots or self.task not in ("perplexity", "reward"), f"{self.task} has no --shots")
+        require(
+            not self.shots or self.task not in ("perplexity", "reward"),
+            f"{self.task} has no --shots",
+        )
 
 
 def evaluate(settings: EvalSettings) -> Result:
@@ -81,10 +86,20 @@ def evaluate(settings: EvalSettings) -> Result:
         pairs = list(zip(rows, baseline.rows, strict=True))
         rows = [row | {"baseline": other} for row, other in pairs]
         differences = [float(row["score"]) - other["score"] for row, other in pairs]
-        wins, p = share("win_rate", ((np.sign(differences) + 1) / 2).tolist()), chance_of_so_bad(differences)
-        result |= {"baseline": baseline.figures, **wins, "p_worse": p, "exit_status": int(p < SIGNIFICANCE)}
+        wins, p = (
+            share("win_rate", ((np.sign(differences) + 1) / 2).tolist()),
+            chance_of_so_bad(differences),
+        )
+        result |= {
+            "baseline": baseline.figures,
+            **wins,
+            "p_worse": p,
+            "exit_status": int(p < SIGNIFICANCE),
+        }
         verdict = "a regression" if p < SIGNIFICANCE else "no clear regression"
-        output.print(f"baseline: {_describe(baseline.figures)}\n{_describe(wins)}: {verdict} (p = {p:.3g})")
+        output.print(
+            f"baseline: {_describe(baseline.figures)}\n{_describe(wins)}: {verdict} (p = {p:.3g})"
+        )
     if out:
         out.write("".join(json.dumps(row) + "\n" for row in rows).encode())
     return result
@@ -106,13 +121,18 @@ def _measure(settings: EvalSettings, subjects: list[Any]) -> Callable[[Any], Mea
 
     def some(examples: list[T]) -> list[T]:
         count = min(settings.limit or len(examples), len(examples))
-        return [examples[i] for i in sorted(random.Random(settings.seed).sample(range(len(examples)), count))]
+        return [
+            examples[i]
+            for i in sorted(random.Random(settings.seed).sample(range(len(examples)), count))
+        ]
 
     if task == "perplexity":
         models = [subject.model for subject in subjects]
         prints = {model.tokenizer.fingerprint for model in models}
         require(len(prints) == 1, "perplexities compare only between models with one tokenizer")
-        windows, bytes_per_token = read_windows(settings, min(models, key=lambda m: m.config.context), settings.seq_len)
+        windows, bytes_per_token = read_windows(
+            settings, min(models, key=lambda m: m.config.context), settings.seq_len
+        )
         windows = some(windows)
         size = bytes_per_token * sum(len(window) - 1 for window in windows)
         return lambda subject: predict_text(subject, windows, size)
@@ -121,8 +141,12 @@ def _measure(settings: EvalSettings, subjects: list[Any]) -> Callable[[Any], Mea
 
         def earned(subject: LocalModel) -> Measured:
             encode = Encoder(subject.model.tokenizer, limit=1 << 30).prompt
-            prompts = some([found.example for found in encode_records(files, encode, {}, reading, Counter())])
-            return earn_reward(subject, prompts, str(settings.reward), settings.max_tokens, settings.seed)
+            prompts = some(
+                [found.example for found in encode_records(files, encode, {}, reading, Counter())]
+            )
+            return earn_reward(
+                subject, prompts, str(settings.reward), settings.max_tokens, settings.seed
+            )
 
         return earned
     pool = questions = read_questions(task, [*files], reading)

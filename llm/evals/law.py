@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,9 @@ class Laws:
     def fit(parameters: Floats, tokens: Floats, losses: Floats) -> "Laws":
         logs = np.log([parameters, tokens, losses])
         middle, count = logs.mean(1), len(losses)
-        logs -= middle[:, None]  # Otherwise a coefficient and its exponent can hardly be told apart.
+        logs -= middle[
+            :, None
+        ]  # Otherwise a coefficient and its exponent can hardly be told apart.
         grid = itertools.product((-2, -0.3), (-3, -1), (-3, -1), (0.2, 0.6), (0.2, 0.6))
         fits, costs = _descend(np.array([*grid]), logs, np.ones((1, count)))
         weights = np.random.default_rng(0).multinomial(count, [1 / count] * count, 1 + RESAMPLES)
@@ -40,12 +43,12 @@ class Laws:
         return np.exp((np.log(alpha * a / (beta * b)) + beta * np.log(flops / 6)) / (alpha + beta))
 
 
-def with_interval(values: Floats) -> dict[str, float | list[float]]:
+def with_interval(values: Floats) -> dict[str, Any]:
     return {"value": float(values[0]), "interval": np.quantile(values[1:], [0.025, 0.975]).tolist()}
 
 
 def _descend(fits: Floats, logs: Floats, weights: NDArray[np.number]) -> tuple[Floats, Floats]:
-    """Levenberg-Marquardt with reweighting, from each of fits [F, 5] at once. weights: [F, runs]."""
+    """Reweighted Levenberg-Marquardt, from each of fits [F, 5] at once. weights: [F, runs]."""
 
     def measure(fits: Floats) -> tuple[Floats, Floats, Floats]:
         e, a, b, alpha, beta = fits.T[:, :, None]

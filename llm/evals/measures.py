@@ -28,8 +28,11 @@ class Measured:
     rows: list[Row]  # For each example. A higher `score` is better.
 
 
-def answer_questions(task: str, subject: Subject, questions: list[Question], max_tokens: int) -> Measured:
+def answer_questions(
+    task: str, subject: Subject, questions: list[Question], max_tokens: int
+) -> Measured:
     figures: dict[str, Any] = {}
+    rows: list[Row]
     if task in STOPS:
         texts = subject.write([question.context for question in questions], max_tokens, STOPS[task])
         read = final_number if task == "gsm8k" else lambda text: text.strip().rstrip(".").casefold()
@@ -54,7 +57,9 @@ def answer_questions(task: str, subject: Subject, questions: list[Question], max
             )
         figures = share("accuracy_by_length", [row["score_by_length"] for row in rows])
     about = ({"answer": question.answers[question.right]} for question in questions)
-    return Measured(share("accuracy", [r["score"] for r in rows]) | figures, [*map(dict.__or__, rows, about)])
+    return Measured(
+        share("accuracy", [r["score"] for r in rows]) | figures, [*map(dict.__or__, rows, about)]
+    )
 
 
 def predict_text(subject: LocalModel, windows: list[list[int]], text_bytes: float) -> Measured:
@@ -70,21 +75,32 @@ def predict_text(subject: LocalModel, windows: list[list[int]], text_bytes: floa
     return Measured(_perplexity(nats, sizes) | figures, rows)
 
 
-def earn_reward(subject: LocalModel, prompts: list[Prompt], reward: str, max_tokens: int, seed: int) -> Measured:
-    panel, stop_ids = Panel.open([reward], [1.0], subject.model, datetime.now()), subject.model.stop_ids
+def earn_reward(
+    subject: LocalModel, prompts: list[Prompt], reward: str, max_tokens: int, seed: int
+) -> Measured:
+    panel, stop_ids = (
+        Panel.open([reward], [1.0], subject.model, datetime.now()),
+        subject.model.stop_ids,
+    )
     requests = [
-        Request(prompt.ids, Sampling(max_tokens=max_tokens, seed=f"{seed} {n}", stop_ids=(*stop_ids,)))
+        Request(
+            prompt.ids, Sampling(max_tokens=max_tokens, seed=f"{seed} {n}", stop_ids=(*stop_ids,))
+        )
         for n, prompt in enumerate(prompts)
     ]
     written = subject.run(requests, lambda r: (r.response, subject.text_of(r, []), str(r.finish)))
-    episodes = [Episode(p, ids, [], *rest) for p, (ids, *rest) in zip(prompts, written, strict=True)]  # type: ignore[arg-type]
+    episodes = [
+        Episode(p, ids, [], *rest) for p, (ids, *rest) in zip(prompts, written, strict=True)
+    ]
 
     def judge() -> list[float]:
         return panel.load(choose_dtype("auto", local_device()), 4096)(episodes, True)[:, 0].tolist()
 
     scores = run_on_worker(subject.workers, judge)
     figures = {"reward": float(np.mean(scores)), "reward_interval": ratio_interval(scores)}
-    return Measured(figures, [{"score": s, "text": e.text} for s, e in zip(scores, episodes, strict=True)])
+    return Measured(
+        figures, [{"score": s, "text": e.text} for s, e in zip(scores, episodes, strict=True)]
+    )
 
 
 def share(name: str, outcomes: list[float]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ def share_interval(share: float, count: int) -> list[float]:
 
 
 def ratio_interval(totals: ArrayLike, sizes: ArrayLike = 1) -> list[float] | None:
-    """Of sum(totals) / sum(sizes), with each pair as one draw. One draw says nothing of the spread."""
+    """Of sum(totals) / sum(sizes), with each pair as one draw. One draw shows no spread."""
     totals, sizes = np.broadcast_arrays(np.asarray(totals, float), sizes)
     if len(totals) < 2:
         return None

@@ -42,13 +42,18 @@ class LocalModel:
         """A question's choices run side by side, so the cache shares their context."""
         tokenizer, limit, requests = self.model.tokenizer, self.model.config.context + 1, []
         for question in questions:
-            texts = [question.context.rstrip(), *(f"{question.context} {a}" for a in question.answers)]
+            texts = [
+                question.context.rstrip(),
+                *(f"{question.context} {a}" for a in question.answers),
+            ]
             context, *wholes = tokenizer.encode_all(texts)
             start = tokenizer.prefix + context or [tokenizer.start_id]
             for answer in (whole[len(context) :] for whole in wholes):
                 ids = (start + answer)[-limit:]
                 first = max(len(ids) - len(answer), 1)
-                requests.append(Request(ids, Sampling(max_tokens=0, score_from=first, top_logprobs=1)))
+                requests.append(
+                    Request(ids, Sampling(max_tokens=0, score_from=first, top_logprobs=1))
+                )
 
         def read(request: Request) -> Likelihood:
             scored = request.scored
@@ -68,7 +73,9 @@ class LocalModel:
         pieces = [transcript.push(id) for id in request.response if not transcript.stopped]
         return "".join(pieces) + transcript.flush()
 
-    def run(self, requests: list[Request], read: Callable[[Request], T], stops: list[str] | None = None) -> list[T]:
+    def run(
+        self, requests: list[Request], read: Callable[[Request], T], stops: list[str] | None = None
+    ) -> list[T]:
         """Each worker takes a stretch, as neighbours have the most in common."""
 
         def work(index: int, count: int) -> list[T]:
@@ -76,7 +83,9 @@ class LocalModel:
             engine, decode = Engine(self.model, self.settings), self.model.tokenizer.decode
 
             def has_stopped(request: Request) -> bool:
-                return any(stop in decode(request.response[-len(stop) - 1 :]) for stop in stops or [])
+                return any(
+                    stop in decode(request.response[-len(stop) - 1 :]) for stop in stops or []
+                )
 
             with progress("eval", len(mine)) as update:
                 for done, _ in enumerate(engine.run(mine, has_stopped if stops else None), 1):
@@ -94,7 +103,10 @@ class Endpoint:
 
     def weigh(self, questions: list[Question]) -> list[list[Likelihood]]:
         def weigh(question: Question) -> list[Likelihood]:
-            texts = [question.context.rstrip(), *(f"{question.context} {a}" for a in question.answers)]
+            texts = [
+                question.context.rstrip(),
+                *(f"{question.context} {a}" for a in question.answers),
+            ]
             choices = self._complete(prompt=texts, max_tokens=0, echo=True, logprobs=1)
             context, *wholes = (choice["logprobs"] for choice in choices)
             first, found = len(context["tokens"]), []
@@ -108,7 +120,9 @@ class Endpoint:
 
     def write(self, prompts: list[str], max_tokens: int, stops: list[str]) -> list[str]:
         options = {"max_tokens": max_tokens, "stop": stops, "repetition_penalty": 1}
-        return _in_parallel(lambda prompt: self._complete(prompt=prompt, **options)[0]["text"], prompts)
+        return _in_parallel(
+            lambda prompt: self._complete(prompt=prompt, **options)[0]["text"], prompts
+        )
 
     def _complete(self, **body: Any) -> list[dict[str, Any]]:
         url, _, name = self.address.partition("#")
@@ -121,7 +135,9 @@ class Endpoint:
             with urllib.request.urlopen(request, timeout=PATIENCE_SECONDS) as response:
                 return sorted(json.load(response)["choices"], key=lambda choice: choice["index"])
         except urllib.error.HTTPError as error:
-            raise UserError(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}") from None
+            raise UserError(
+                f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}"
+            ) from None
         except OSError as error:
             raise UserError(f"{url} cannot be reached: {error}") from None
 

@@ -38,7 +38,9 @@ def read_questions(task: str, files: list[Location], reading: Reading) -> list[Q
     return questions
 
 
-def with_shots(questions: list[Question], pool: list[Question], shots: int, seed: int) -> list[Question]:
+def with_shots(
+    questions: list[Question], pool: list[Question], shots: int, seed: int
+) -> list[Question]:
     """All get the same solved examples, which are then run once. None is shown its own."""
     require(len(pool) > shots, f"--shots {shots} needs more than {len(pool)} examples")
     drawn = random.Random(seed).sample(pool, shots + 1)
@@ -56,8 +58,12 @@ def _lambada(fields: Fields) -> Question:
 
 
 def _hellaswag(fields: Fields) -> Question:
-    label, first, second = (text_field(fields, name) for name in ("activity_label", "ctx_a", "ctx_b"))
-    return _endings(f"{label}: {first} {second.capitalize()}", fields.get("endings"), fields["label"])
+    label, first, second = (
+        text_field(fields, name) for name in ("activity_label", "ctx_a", "ctx_b")
+    )
+    return _endings(
+        f"{label}: {first} {second.capitalize()}", fields.get("endings"), fields["label"]
+    )
 
 
 def _hellaswag_lines(file: Location, reading: Reading) -> list[Question]:
@@ -65,7 +71,9 @@ def _hellaswag_lines(file: Location, reading: Reading) -> list[Question]:
     text = "".join(part.text for part in read_documents(file, "text", reading))
     lines = text.rstrip("\n").split("\n")
     require(len(lines) % 6 == 0, f"{file} does not have six lines for each example")
-    return [_endings(lines[at], lines[at + 2 : at + 6], lines[at + 1]) for at in range(0, len(lines), 6)]
+    return [
+        _endings(lines[at], lines[at + 2 : at + 6], lines[at + 1]) for at in range(0, len(lines), 6)
+    ]
 
 
 def _endings(context: str, endings: Any, label: Any) -> Question:
@@ -85,7 +93,7 @@ def _choice(fields: Fields) -> Question:
     """Also ARC, in AI2's layout or MosaicML's."""
     choices, mark = fields.get("choices"), _first(fields, "gold", "answerKey", "answer", "label")
     if isinstance(choices, dict) and mark in choices.get("label", []):
-        choices, mark = choices.get("text"), choices["label"].index(mark)
+        mark, choices = choices["label"].index(mark), choices.get("text")
     right = _index(mark, choices)
     return Question(_prompt(fields), list(choices or []), right)
 
@@ -125,7 +133,9 @@ def _index(mark: Any, choices: Any) -> int:
 def _labels_beside(file: Location) -> Iterator[str]:
     """PIQA keeps the labels of NAME.jsonl in NAME-labels.lst."""
     labels = Location(re.sub(r"\.\w+$", "-labels.lst", file.uri))
-    return iter(labels.read().decode("utf-8-sig").split() if labels != file and labels.is_file() else [])
+    return iter(
+        labels.read().decode("utf-8-sig").split() if labels != file and labels.is_file() else []
+    )
 
 
 READERS: dict[str, Callable[[Fields], Question]] = {

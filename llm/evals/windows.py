@@ -9,7 +9,9 @@ from llm.errors import require
 from llm.model.stored import Model
 
 
-def read_windows(settings: TextSettings, model: Model, length: int | None) -> tuple[list[list[int]], float]:
+def read_windows(
+    settings: TextSettings, model: Model, length: int | None
+) -> tuple[list[list[int]], float]:
     """Each starts with the token before its own. Also gives the bytes of text for a token."""
     context, tokenizer = model.config.context, model.tokenizer
     length = min(context, 4096) if length is None else length
@@ -21,7 +23,9 @@ def read_windows(settings: TextSettings, model: Model, length: int | None) -> tu
     documents = [[tokenizer.start_id, *ids] for ids in tokenizer.encode_all(texts)]
     windows = [ids[i : i + length + 1] for ids in documents for i in range(0, len(ids) - 1, length)]
     require(windows, "--data holds no text to measure")
-    return windows, sum(len(text.encode()) for text in texts) / sum(len(ids) - 1 for ids in documents)
+    return windows, sum(len(text.encode()) for text in texts) / sum(
+        len(ids) - 1 for ids in documents
+    )
 
 
 def _from_shards(shards: Shards, model: Model, length: int) -> tuple[list[list[int]], float]:
@@ -29,7 +33,9 @@ def _from_shards(shards: Shards, model: Model, length: int) -> tuple[list[list[i
     shards.require_tokenizer(model.tokenizer, model.source)
     stream, windows = shards.stream("validation"), []
     require(stream.tokens, f"{shards.folder} has no validation split")
-    for (window,) in WindowFeed([stream], length, model.tokenizer.start_id, 1, 0).sample(stream.tokens):
+    for (window,) in WindowFeed([stream], length, model.tokenizer.start_id, 1, 0).sample(
+        stream.tokens
+    ):
         assert window.positions is not None
         for span in np.split(window.picks, np.flatnonzero(window.positions == 0)[1:]):
             windows.append([int(window.tokens[span[0]]), *window.targets[span].tolist()])

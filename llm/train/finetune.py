@@ -111,7 +111,9 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
     files, eval_files = find_files(settings.data), find_files(settings.eval_data or [])
     limit = settings.length_for(model.config.context)
     encoder = settings.encoder(model.tokenizer, limit, started_on(settings.out))
-    data = load_dataset(files, eval_files, partial(task.encode, encoder), settings.field_names, settings.reading())
+    data = load_dataset(
+        files, eval_files, partial(task.encode, encoder), settings.field_names, settings.reading()
+    )
 
     sizes = [count_tokens(example) for example in data.train]
     mean_size = sum(sizes) / len(sizes)

@@ -91,7 +91,9 @@ def make_plan(
     fewest = max(settings.micro_batch_tokens or 0, work.largest_example)
     shortfalls = []
     for sharding, recompute in _layouts(settings, workers, hardware):
-        parts, each = memory_needed(config, sharding, recompute, work, hardware, settings.optimizer == "muon")
+        parts, each = memory_needed(
+            config, sharding, recompute, work, hardware, settings.optimizer == "muon"
+        )
         fixed = sum(parts.values())
         if fixed + fewest * each <= usable:
             fitting = min(int(usable - fixed) // each, FAST_MICRO_BATCH[device])
@@ -109,13 +111,22 @@ def make_plan(
 
 
 def memory_needed(
-    config: GPTConfig, sharding: Sharding, recompute: bool, work: Workload, hardware: Hardware, muon: bool
+    config: GPTConfig,
+    sharding: Sharding,
+    recompute: bool,
+    work: Workload,
+    hardware: Hardware,
+    muon: bool,
 ) -> tuple[dict[str, int], int]:
     """The bytes that a worker always needs, by kind, and those for each token of a pass."""
     device, itemsize = "cuda" if hardware.cuda else "cpu", hardware.dtype.itemsize
-    parts = {kind: work.copies * n for kind, n in state_bytes(config, sharding, itemsize, muon).items()}
+    parts = {
+        kind: work.copies * n for kind, n in state_bytes(config, sharding, itemsize, muon).items()
+    }
     parts["weights"] += work.frozen_bytes
-    parts["activations"] = head_bytes(config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device]))
+    parts["activations"] = head_bytes(
+        config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device])
+    )
     flash = hardware.cuda and itemsize == 2
     return parts, activation_bytes(config, 0 if flash else work.length, itemsize, recompute)
 

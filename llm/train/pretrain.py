@@ -48,17 +48,23 @@ class PretrainSettings(Training):
     def __post_init__(self) -> None:
         super().__post_init__()
         weights = self.data_weight or [1.0] * len(self.data)
-        require(self.data and len(weights) == len(self.data), "give a --data-weight for each --data")
+        require(
+            self.data and len(weights) == len(self.data), "give a --data-weight for each --data"
+        )
         require(all(0 < weight < math.inf for weight in weights), "--data-weight must be above 0")
 
 
 def pretrain(settings: PretrainSettings) -> Result:
     """Train a model to predict the next token of prepared shards."""
     require_wandb(settings.wandb)
-    sets, others = ([*map(Shards.open, paths or [])] for paths in (settings.data, settings.eval_data))
+    sets, others = (
+        [*map(Shards.open, paths or [])] for paths in (settings.data, settings.eval_data)
+    )
     model = _open_model(settings, sets[0])
     for shards in sets + others:
-        shards.require_tokenizer(model.tokenizer, settings.model if model.files else settings.data[0])
+        shards.require_tokenizer(
+            model.tokenizer, settings.model if model.files else settings.data[0]
+        )
     streams = [shards.stream("train") for shards in sets]
     inputs = {
         "data": " ".join(shards.fingerprint for shards in sets),
@@ -73,7 +79,9 @@ def pretrain(settings: PretrainSettings) -> Result:
     feed = WindowFeed(streams, length, start_id, batch_size, settings.seed, settings.data_weight)
     held_out = replace(feed, streams=[shards.stream("validation") for shards in sets])
     if others:
-        held_out = replace(feed, streams=[s.stream("train", "validation") for s in others], weights=None)
+        held_out = replace(
+            feed, streams=[s.stream("train", "validation") for s in others], weights=None
+        )
     eval_tokens = min(max(tokens // 100, 1 << 16), tokens, 10**7)
     examples = held_out.sample(eval_tokens)
     settings = settings.evaluating(len(examples))
@@ -133,7 +141,9 @@ def _open_model(settings: PretrainSettings, shards: Shards) -> Model:
         raise UserError(f"{error}\nThe presets are {', '.join(PRESETS)}") from None
 
 
-def _settle(settings: PretrainSettings, model: Model, streams: list[TokenStream]) -> PretrainSettings:
+def _settle(
+    settings: PretrainSettings, model: Model, streams: list[TokenStream]
+) -> PretrainSettings:
     """Fill in the defaults that depend on the model and the data."""
     fresh, config = not model.files, model.config
     if settings.extend:  # Its defaults came from its own length.

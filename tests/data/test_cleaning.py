@@ -18,8 +18,11 @@ PROSE = (
     "somewhere a bell had begun to ring."
 )
 OTHERS = {
-    "code": inspect.getsource(argparse.HelpFormatter) + "y = x@self.weight + a@b.T\nhf_hub_download_url_path()",
-    "verse": "".join(f"Verse {n} is here,\nAnd the wind blows cold, and the wind blows cold.\n" for n in range(9)),
+    "code": inspect.getsource(argparse.HelpFormatter)
+    + "y = x@self.weight + a@b.T\nhf_hub_download_url_path()",
+    "verse": "".join(
+        f"Verse {n} is here,\nAnd the wind blows cold, and the wind blows cold.\n" for n in range(9)
+    ),
     "japanese": "今日は朝から雨が降っていたので、家で本を読んで過ごしました。",
     "hindi": "आज सुबह से बारिश हो रही थी, इसलिए मैं घर पर रहा।",
     "short": "ok",
@@ -72,7 +75,13 @@ def test_secrets_are_masked():
 def test_phrases_are_blocked_as_whole_words_and_evaluation_text_in_any_spelling(tmp_path):
     block, exclude = Location.of(tmp_path / "block.txt"), Location.of(tmp_path / "test.jsonl")
     block.write("\ufeffold  MAN\r\n\r\nc++\r\n雨\r\n".encode())
-    for text, blocked in {PROSE: 1, "bold mango": 0, "In C++.": 1, "cc": 0, OTHERS["japanese"]: 1}.items():
+    for text, blocked in {
+        PROSE: 1,
+        "bold mango": 0,
+        "In C++.": 1,
+        "cc": 0,
+        OTHERS["japanese"]: 1,
+    }.items():
         assert reason(text, block=[block]) == ("blocked phrase" if blocked else None)
     exclude.write(f'{{"id": 1, "q": ["{PROSE[:90].upper().replace(",", "")}"]}}'.encode())
     assert reason(f"Intro. {PROSE}", exclude=[exclude]) == "overlaps --exclude"

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 
 from jobs.trace import TraceSettings, trace
-from llm.data import duplicates, pieces, prepare as stage
+from llm.data import duplicates, pieces
+from llm.data import prepare as stage
 from llm.data.prepare import PrepareSettings, prepare
 from llm.errors import UserError
 from tests.helpers import write_records
@@ -27,13 +28,23 @@ def settings(tmp_path, tokenizer_folder, monkeypatch):
     monkeypatch.setattr(pieces, "LEAST_BYTES", 20_000)
     dice = random.Random(0)
     texts = [" ".join(f"w{dice.randrange(999)}" for _ in range(200)) for _ in range(120)]
-    texts[99:104] = [texts[2], texts[3].upper() + " more", "", "again " * 200, "Ask ann@example.org why"]
+    texts[99:104] = [
+        texts[2],
+        texts[3].upper() + " more",
+        "",
+        "again " * 200,
+        "Ask ann@example.org why",
+    ]
     data = write_records(tmp_path / "a.jsonl", [{"text": text} for text in texts])
     return PrepareSettings(data=[data], tokenizer=tokenizer_folder, out=str(tmp_path / "out"))
 
 
 def test_later_copies_go_and_the_rest_can_be_traced_however_the_work_is_cut(settings, monkeypatch):
-    assert prepare(settings)["dropped"] == {"duplicate": 2, "empty": 1, "one phrase over and over": 1}
+    assert prepare(settings)["dropped"] == {
+        "duplicate": 2,
+        "empty": 1,
+        "one phrase over and over": 1,
+    }
     assert [row["line"] for row in stored(settings.out)] == [*range(1, 100), *range(104, 121)]
     report = json.loads(Path(settings.out, "report.json").read_text())
     assert "a.jsonl:100: 'w" in report["dropped"]["duplicate"]["examples"][0]
@@ -68,7 +79,10 @@ def test_a_broken_record_in_a_later_piece_is_named_by_its_own_line(settings):
 def test_with_no_cleaning_any_text_comes_back_exactly(settings, tokenizer, tmp_path):
     dice = random.Random(0)
     planes = [range(128), range(0xD800), range(0xE000, 0x110000), [10, 13, 32, 0xFEFF]]
-    texts = ["".join(chr(dice.choice(dice.choice(planes))) for _ in range(dice.randint(1, 40))) for _ in range(500)]
+    texts = [
+        "".join(chr(dice.choice(dice.choice(planes))) for _ in range(dice.randint(1, 40)))
+        for _ in range(500)
+    ]
     texts += [" ", "<|endoftext|>", texts[0], "".join(f"line {n}\r\n" for n in range(120_000))]
     data = write_records(tmp_path / "b.jsonl", [{"text": text} for text in texts])
     result, found = prepare(replace(settings, data=[data], clean="none", validation=0)), [[]]

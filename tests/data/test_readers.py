@@ -82,7 +82,16 @@ def test_another_encoding_is_named_and_then_read(tmp_path, encoding):
 
 
 def test_what_is_kept_and_what_is_skipped_add_up_to_the_lines(tmp_path):
-    lines = ['{"text": "a"}', "{oops", "", '{"text": 1}', "[", "7", '{"text": "\\ud83d"}', '{"text": "b"}']
+    lines = [
+        '{"text": "a"}',
+        "{oops",
+        "",
+        '{"text": 1}',
+        "[",
+        "7",
+        '{"text": "\\ud83d"}',
+        '{"text": "b"}',
+    ]
     (file := tmp_path / "a.jsonl").write_text("\n".join(lines))
     assert documents(file, reading := Reading(skipped=[])) == ["a", "b"]
     assert [complaint.split(":")[1] for complaint in reading.skipped] == list("24567")

@@ -58,7 +58,7 @@ def test_a_bad_record_is_named_and_leaves_no_shards(tmp_path, tokenizer_folder):
 
 def test_a_cut_shard_is_refused(shards, tmp_path):
     copy = shutil.copytree(shards, tmp_path / "copy")
-    file = next(copy.glob("train-*"))
+    file = next(copy.glob("train-*.arrow"))
     file.write_bytes(file.read_bytes()[:5000])
     with pytest.raises(UserError, match="cut short"):
         Shards.open(str(copy))
@@ -67,7 +67,9 @@ def test_a_cut_shard_is_refused(shards, tmp_path):
 def test_windows_run_over_shard_boundaries(tmp_path, tokenizer):
     folder, texts = Location.of(tmp_path), [["one two", "three"], ["4"], ["five six seven"] * 3]
     parts = [[Document(text, "a", 1) for text in part] for part in texts]
-    shards = [write_shard(folder, "train", str(i), part, tokenizer)[0] for i, part in enumerate(parts)]
+    shards = [
+        write_shard(folder, "train", str(i), part, tokenizer)[0] for i, part in enumerate(parts)
+    ]
     stream = TokenStream(folder, shards, tokenizer.eos_id)
     flat = [tokenizer.eos_id, *np.concatenate(rows(tmp_path)), *[NO_TOKEN] * 5]
     numbers = np.array([3, 0, 1, stream.count_windows(5) - 1, 3])
@@ -115,11 +117,15 @@ def test_sets_mix_by_weight_and_each_is_still_visited_whole(tmp_path, tokenizer)
         text = "".join(f"{digit}{letter}" for letter in "abcdefghijkl")
         shard, _ = write_shard(folder, "train", digit, [Document(text, "a", 1)], tokenizer)
         streams.append(TokenStream(folder, [shard], tokenizer.eos_id))
-    feed = WindowFeed(streams, 2, 0, batch_size=5, seed=0, weights=[6, 3, 1])
+    feed = WindowFeed(streams, 2, 0, batch_size=4, seed=0, weights=[4, 3, 1])
 
     def texts(step, rank=0, world=1):
         return [tokenizer.decode(w.targets.tolist()) for (w,) in feed.batch(step, rank, world)]
 
     seen = Counter(text for step in range(26) for text in texts(step))
-    assert [{n for text, n in seen.items() if text[:1] == digit} for digit in "123"] == [{6}, {3}, {1}]
+    assert [{n for text, n in seen.items() if text[:1] == digit} for digit in "123"] == [
+        {4},
+        {3},
+        {1},
+    ]
     assert texts(10**6, 1, 2) == texts(10**6)[1::2]

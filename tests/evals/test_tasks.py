@@ -19,13 +19,26 @@ ASKED = Question("Question: Why?\nAnswer:", ["a", "b"], 1)
     ("task", "record", "expected"),
     [
         ("arc", {"query": "Question: Why?", "choices": ["a", "b"], "gold": 1}, ASKED),
-        ("arc", {"question": "Why?", "choices": {"text": ["a", "b"], "label": ["1", "2"]}, "answerKey": "2"}, ASKED),
+        (
+            "arc",
+            {
+                "question": "Why?",
+                "choices": {"text": ["a", "b"], "label": ["1", "2"]},
+                "answerKey": "2",
+            },
+            ASKED,
+        ),
         ("piqa", {"goal": "Why?", "sol1": "a", "sol2": "b"}, ASKED),
         ("multiple-choice", {"question": "Why?", "choices": ["a", "b"], "answer": "B"}, ASKED),
         ("lambada", {"text": "to be or"}, Question("to be", ["or"])),
         (
             "hellaswag",
-            {"activity_label": "Run", "ctx_a": "Go [title] On.", "ctx_b": "he", "endings": ["a [step] c", "b"]},
+            {
+                "activity_label": "Run",
+                "ctx_a": "Go [title] On.",
+                "ctx_b": "he",
+                "endings": ["a [step] c", "b"],
+            },
             Question("Run: Go. On. He", ["a c", "b"], 1),
         ),
     ],
@@ -43,9 +56,16 @@ def test_no_question_is_shown_its_own_answer():
 
 
 def test_choices_are_weighed_as_the_plain_model_weighs_them(model, model_folder, tmp_path):
-    records = [{"prompt": f"The value of {n} is " * 4 + "x", "choices": ["a list", "no"], "answer": 0} for n in range(6)]
+    records = [
+        {"prompt": f"The value of {n} is " * 4 + "x", "choices": ["a list", "no"], "answer": 0}
+        for n in range(6)
+    ]
     data, out = write_records(tmp_path / "a.jsonl", records), tmp_path / "rows.jsonl"
-    evaluate(EvalSettings(model=model_folder, data=[data], task="multiple-choice", precision="fp32", out=str(out)))
+    evaluate(
+        EvalSettings(
+            model=model_folder, data=[data], task="multiple-choice", precision="fp32", out=str(out)
+        )
+    )
     gpt, encode = model.build(CPU, torch.float32), model.tokenizer.encode
     for record, row in zip(records, map(json.loads, out.read_text().splitlines()), strict=True):
         for choice, nats in zip(record["choices"], row["nats"], strict=True):
@@ -56,7 +76,9 @@ def test_choices_are_weighed_as_the_plain_model_weighs_them(model, model_folder,
 
 def test_intervals_and_the_paired_test_give_the_known_values():
     assert share_interval(0.0, 10) == pytest.approx([0, 0.2775], abs=1e-4)
-    assert ratio_interval([1, 2, 3]) == pytest.approx([2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5], abs=1e-3)
+    assert ratio_interval([1, 2, 3]) == pytest.approx(
+        [2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5], abs=1e-3
+    )
     exact = sum(math.comb(12, wins) for wins in range(4)) / 2**12  # McNemar's test.
     assert chance_of_so_bad([1] * 3 + [-1] * 9 + [0] * 50) == pytest.approx(exact, abs=0.01)
     assert chance_of_so_bad(np.zeros(9)) == 1
@@ -76,7 +98,9 @@ def test_a_regression_under_a_reward_stops_a_recipe(model, model_folder, tokeniz
     data = write_records(tmp_path / "a.jsonl", [{"prompt": str(n)} for n in range(10)])
     stage = {"model": model_folder, "baseline": f"{tmp_path}/other", "data": data, "task": "reward"}
     stage |= {"reward": f"{tmp_path}/judge.py:first", "max-tokens": 4, "precision": "fp32"}
-    (tmp_path / "gate.yaml").write_text(json.dumps({"eval": stage, "export": {"model": model_folder, "out": f"{tmp_path}/x"}}))
+    (tmp_path / "gate.yaml").write_text(
+        json.dumps({"eval": stage, "export": {"model": model_folder, "out": f"{tmp_path}/x"}})
+    )
     done = raygpt("run", tmp_path / "gate.yaml", "--out", tmp_path / "out", "--json")
     assert done.returncode == 1, done.stderr
     assert json.loads(done.stdout)["eval"]["win_rate"] == 0

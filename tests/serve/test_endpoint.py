@@ -27,7 +27,16 @@ from llm.messages import Conversation
 from llm.storage import Location
 from serve.launch import KEY_VARIABLE, endpoint
 from serve.settings import ServeSettings
-from tests.helpers import CONFIG, CPU, await_until, outputs_of, random_model, raygpt, user, write_records
+from tests.helpers import (
+    CONFIG,
+    CPU,
+    await_until,
+    outputs_of,
+    random_model,
+    raygpt,
+    user,
+    write_records,
+)
 
 pytestmark = pytest.mark.slow
 ASK = {"model": "chat", "messages": [user("Hello")], "max_tokens": 20, "seed": 1}
@@ -315,10 +324,16 @@ def test_bodies_follow_the_specification(client, roomy):
 @pytest.mark.parametrize("task", ["multiple-choice", "exact-match"])
 def test_an_endpoint_is_evaluated_like_its_model(live, model_folder, tmp_path, monkeypatch, task):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    records = [{"question": f"Is {n} é?", "choices": ["yes", "no 日"], "answer": "yes"} for n in range(5)]
+    records = [
+        {"question": f"Is {n} é?", "choices": ["yes", "no 日"], "answer": "yes"} for n in range(5)
+    ]
     data, rows = write_records(tmp_path / "a.jsonl", records), []
     for name, model in {"here": model_folder, "there": f"{live.url}/v1#chat"}.items():
         out = tmp_path / name
-        evaluate(EvalSettings(model=model, data=[data], task=task, max_tokens=9, precision="fp32", out=str(out)))
+        evaluate(
+            EvalSettings(
+                model=model, data=[data], task=task, max_tokens=9, precision="fp32", out=str(out)
+            )
+        )
         rows.append(out.read_text())
     assert rows[0] == rows[1]

@@ -19,7 +19,6 @@ from llm.model.memory import CACHE_SHARE
 from llm.model.stored import Model
 
 
-
 class GpuRunner:
     """It also runs on a CPU, under Triton's interpreter and with nothing compiled or captured."""
 
