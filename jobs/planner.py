@@ -27,7 +27,7 @@ from llm.runs import Result
 from llm.train.plan import USABLE_MEMORY, Workload, memory_needed
 from llm.train.settings import parse_count
 
-NODE_GPUS, NETWORK_BYTES = 8, 50e9  # Each GPU of a node has 400 Gb/s to the others.
+NODE_GPUS, NETWORK_BYTES = 8, 400e9  # A node has eight links of 400 Gb/s to the others.
 SENT_BYTES = {0: 8, 1: 6, 2: 6, 3: 8}  # For a parameter: fp32 gradients, and bf16 weights.
 
 
@@ -62,11 +62,9 @@ def plan(settings: PlanSettings) -> Result:
     parameters, length = count_parameters(config), settings.seq_len or min(config.context, 4096)
     tokens = parse_count(settings.tokens) if settings.tokens else 20 * parameters
     flops = tokens * flops_per_token(config, length)
-    seconds = flops / (gpus * card.flops * settings.utilisation)
-    steps, link = (
-        tokens / (settings.batch_size * length),
-        card.link if gpus <= NODE_GPUS else NETWORK_BYTES,
-    )
+    steps = tokens / (settings.batch_size * length)
+    computing = flops / (gpus * card.flops * settings.utilisation) / steps
+    link = card.link if gpus <= NODE_GPUS else min(card.link, NETWORK_BYTES)
     hardware = Hardware(True, 1, int(card.memory), torch.bfloat16, True)
     rl = PPOSettings(data=[], model="", reward=["any"], out="", batch_size=settings.batch_size)
 
@@ -76,11 +74,13 @@ def plan(settings: PlanSettings) -> Result:
     training = stages(Workload(length, length, tokens, ragged=False), muon=True)
     for stage in training:
         stage["sending_seconds"] = SENT_BYTES[stage["zero"]] * parameters * (1 - 1 / gpus) / link
+    chosen = next((stage for stage in training if stage["fits"]), training[-1])
+    seconds = steps * max(computing, chosen["sending_seconds"])
     result = {
         "parameters": parameters,
         "tokens": tokens,
         "flops": flops,
-        "step_seconds": seconds / steps,
+        "step_seconds": computing,
         "days": seconds / 86_400,
         "gpu_hours": (hours := seconds / 3600 * gpus),
         "dollars": hours * settings.price,
@@ -147,7 +147,7 @@ def _show(result: Result, settings: PlanSettings, length: int) -> None:
             title=f"{name}: GB on each GPU",
         )
         for stage in result[name]:
-            fits = ("recomputing" if stage["recompute"] else "yes") if stage["fits"] else "no"
+            fits = ("recompute" if stage["recompute"] else "yes") if stage["fits"] else "no"
             sending = [f"{stage['sending_seconds']:.2f}"] if name != "ppo" else []
             table.add_row(
                 str(stage["zero"]),
@@ -161,6 +161,6 @@ def _show(result: Result, settings: PlanSettings, length: int) -> None:
         f"Serving on one GPU: {serving['weights'] / 1e9:,.1f} GB of weights, and a cache for "
         f"{serving['conversations']:,} conversations of {length:,} tokens.\n"
         f"It assumes {settings.gpus} {settings.gpu} at {settings.utilisation:.0%} of peak and "
-        f"${settings.price:g} an hour, bf16, one sequence a pass, sending hidden behind computing, "
+        f"${settings.price:g} an hour, bf16, one sequence a pass, sending at the same time as computing, "
         "and no failures."
     )
