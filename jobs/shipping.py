@@ -1,6 +1,7 @@
 """Packs the local files that a command names, so that it can run elsewhere."""
 
 import ast
+import glob
 import shutil
 from pathlib import Path
 from typing import Any
@@ -50,10 +51,11 @@ class Shipment:
         for name in INPUTS:
             value = getattr(settings, name, None) or []
             paths = [value] if isinstance(value, str) else value
+            found = [path for pattern in paths for path in _expand(pattern)]
             made_there = (f"{out.rstrip('/')}/",) if out else ()
             shipped = [
                 path if path in PRESETS or path.startswith(made_there) else self._ship(path)
-                for path in paths
+                for path in found
             ]
             if shipped != paths:
                 flags += [prefix + name.replace("_", "-"), *shipped]
@@ -74,6 +76,7 @@ class Shipment:
         source = Location.of(path / "model" if (path / "model/config.json").is_file() else path)
         files = {Path(file.uri): size for file, size in source.files().items()}
         root = Path(source.uri)
+        files |= {file: file.stat().st_size for file in root.parent.glob(f"{root.stem}-labels.lst")}
         if path.suffix == ".py":
             files |= {file: file.stat().st_size for file in _imported_neighbours(root)}
             if (beside := root.with_name("requirements.txt")).is_file():
@@ -92,6 +95,12 @@ class Shipment:
             place.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, place)
         return f"./{target}{name.removeprefix(text)}"
+
+
+def _expand(pattern: str) -> list[str]:
+    """A glob that matches nothing here is left for the job."""
+    wild = "*" in pattern and "://" not in pattern
+    return (wild and sorted(glob.glob(pattern, recursive=True))) or [pattern]
 
 
 def _imported_neighbours(script: Path) -> set[Path]:

@@ -1,5 +1,6 @@
 """The layouts in which people keep conversations, preferences and prompts."""
 
+import contextlib
 import json
 import math
 import os
@@ -52,12 +53,20 @@ def standardise(fields: Fields, columns: dict[str, str]) -> Fields:
         if k not in rivals and k not in KNOWN_FIELDS & {*columns.values()}
     }
     fields = kept | {ours: fields[theirs] for ours, theirs in columns.items()}
-    for name in STRUCTURED:
-        if isinstance(value := fields.get(name), str) and value.lstrip()[:1] in "[{":
+    for name in KNOWN_FIELDS:
+        if not isinstance(value := fields.get(name), str):
+            continue
+        if name in STRUCTURED and value.lstrip()[:1] in "[{":
             try:
                 fields[name] = json.loads(value.strip() or "null")
             except ValueError as error:
                 raise UserError(f"field {name!r} is not valid JSON: {error}") from None
+        elif value.startswith("[{"):  # Messages, or else text that only starts like them.
+            with contextlib.suppress(ValueError, AttributeError):
+                turns = json.loads(value)
+                kinds = [{"role", "content"}, {"from", "value"}]
+                if all(any(turn.keys() >= kind for kind in kinds) for turn in turns):
+                    fields[name] = turns
     return fields
 
 
@@ -67,7 +76,7 @@ def is_preference(fields: Fields) -> bool:
 
 def conversation_of(fields: Fields) -> tuple[Conversation, int]:
     """The whole conversation, and the index from which its assistant turns are learned."""
-    answer = next((name for name in ANSWER_FIELDS if fields.get(name) is not None), None)
+    answer = next((name for name in ANSWER_FIELDS if fields.get(name) not in (None, "")), None)
     if answer is None and is_preference(fields):
         ranking = ranking_of(fields)
         return ranking.conversations[ranking.ranks.index(min(ranking.ranks))], ranking.shared
@@ -75,6 +84,8 @@ def conversation_of(fields: Fields) -> tuple[Conversation, int]:
     if fields.get("messages") or fields.get("conversations"):
         if answer is None or context[-1].get("role") == "assistant":
             return _parse(context, fields), 0
+    elif answer is None and fields.keys() & ANSWER_FIELDS:  # A row that nobody has answered.
+        return _parse(context, fields), len(context)
     elif answer is None:
         raise UserError(f"no answer: expected one of {list(ANSWER_FIELDS)}, found {list(fields)}")
     return _parse(context + _turns(fields, answer, "assistant"), fields), len(context)
@@ -87,7 +98,9 @@ def ranking_of(fields: Fields) -> Ranking:
     sides = [_turns(responses, name, "assistant") for name in responses]
     # A side that holds a question is a whole transcript, whatever else the record has.
     whole = all(any(turn.get("role") == "user" for turn in side) for side in sides)
-    talks = [_parse(([] if whole else _context(fields)) + side, fields) for side in sides]
+    has_system = sides[0][0].get("role") in ("system", "developer") if whole else False
+    context = [] if has_system else _system(fields) if whole else _context(fields)
+    talks = [_parse(context + side, fields) for side in sides]
     shared = 0
     for messages in zip(*(talk.messages[:-1] for talk in talks), strict=False):
         if any(message != messages[0] for message in messages):
@@ -174,9 +187,12 @@ def _context(fields: Fields) -> list[Message]:
     if isinstance(fields[name], str):  # Alpaca calls the rest "input", and Dolly "context".
         more = [text_field(fields, key) for key in ("input", "context") if fields.get(key)]
         turns = [{"role": "user", "content": "\n\n".join([fields[name], *more])}]
-    if system := next((key for key in ("system", "system_prompt") if fields.get(key)), None):
-        turns = [{"role": "system", "content": text_field(fields, system)}, *turns]
-    return turns
+    return _system(fields) + turns
+
+
+def _system(fields: Fields) -> list[Message]:
+    names = [name for name in ("system", "system_prompt") if fields.get(name)]
+    return [{"role": "system", "content": text_field(fields, name)} for name in names[:1]]
 
 
 def _turns(fields: Fields, name: str, role: str) -> list[Message]:

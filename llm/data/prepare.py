@@ -166,7 +166,7 @@ class _Job:
     def _read(self, piece: int, tally: Tally) -> Iterator[list[Document]]:
         """A shard's worth at a time, masked."""
         settings, batch, size = self.settings, list[Document](), 0
-        reading = settings.reading()
+        reading, end = settings.reading(), 0
         for file, span in self.pieces[piece]:
             for document in read_documents(file, settings.text_column, reading, span):
                 if not document.text:
@@ -174,7 +174,8 @@ class _Job:
                     continue
                 if settings.clean != "none":
                     text, counts = mask(document.text)
-                    document = document._replace(text=text)
+                    offset = document.offset and end  # It counts the characters that are kept.
+                    document, end = document._replace(text=text, offset=offset), offset + len(text)
                     tally.masked.update(counts)
                 batch.append(document)
                 if (size := size + len(document.text)) >= SHARD_CHARS:

@@ -78,15 +78,9 @@ def predict_text(subject: LocalModel, windows: list[list[int]], text_bytes: floa
 def earn_reward(
     subject: LocalModel, prompts: list[Prompt], reward: str, max_tokens: int, seed: int
 ) -> Measured:
-    panel, stop_ids = (
-        Panel.open([reward], [1.0], subject.model, datetime.now()),
-        subject.model.stop_ids,
-    )
+    panel = Panel.open([reward], [1.0], subject.model, datetime.now())
     requests = [
-        Request(
-            prompt.ids, Sampling(max_tokens=max_tokens, seed=f"{seed} {n}", stop_ids=(*stop_ids,))
-        )
-        for n, prompt in enumerate(prompts)
+        subject.request(p.ids, max_tokens, seed=f"{seed} {n}") for n, p in enumerate(prompts)
     ]
     written = subject.run(requests, lambda r: (r.response, subject.text_of(r, []), str(r.finish)))
     episodes = [

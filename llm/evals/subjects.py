@@ -63,10 +63,17 @@ class LocalModel:
         return [[next(found) for _ in question.answers] for question in questions]
 
     def write(self, prompts: list[str], max_tokens: int, stops: list[str]) -> list[str]:
-        tokenizer, room = self.model.tokenizer, max(self.model.config.context - max_tokens, 1)
-        greedy = Sampling(max_tokens=max_tokens, temperature=0, stop_ids=tuple(self.model.stop_ids))
-        requests = [Request(tokenizer.encode_prompt(prompt)[-room:], greedy) for prompt in prompts]
+        ids = map(self.model.tokenizer.encode_prompt, prompts)
+        requests = [self.request(prompt, max_tokens, temperature=0) for prompt in ids]
         return self.run(requests, lambda request: self.text_of(request, stops), stops)
+
+    def request(self, prompt: list[int], max_tokens: int, **sampling: Any) -> Request:
+        """The answer gets what the prompt leaves. Only for half the context is the prompt cut."""
+        context, stop_ids = self.model.config.context, tuple(self.model.stop_ids)
+        most = min(max_tokens, max(context - len(prompt), context // 2))
+        return Request(
+            prompt[most - context :], Sampling(max_tokens=most, stop_ids=stop_ids, **sampling)
+        )
 
     def text_of(self, request: Request, stops: list[str]) -> str:
         transcript = Transcript(self.model.tokenizer, request, stops)

@@ -94,7 +94,7 @@ def _choice(fields: Fields) -> Question:
     choices, mark = fields.get("choices"), _first(fields, "gold", "answerKey", "answer", "label")
     if isinstance(choices, dict) and mark in choices.get("label", []):
         mark, choices = choices["label"].index(mark), choices.get("text")
-    right = _index(mark, choices)
+    right = _index(mark, choices, may_be_text=mark == fields.get("answer"))
     return Question(_prompt(fields), list(choices or []), right)
 
 
@@ -119,11 +119,12 @@ def _first(fields: Fields, *names: str) -> Any:
     raise UserError(f"expected one of the fields {list(names)}, found {list(fields)}")
 
 
-def _index(mark: Any, choices: Any) -> int:
+def _index(mark: Any, choices: Any, may_be_text: bool = False) -> int:
     """The right choice, given by its number from 0, its text, or its letter."""
     valid = isinstance(choices, list) and choices[1:] and all(isinstance(c, str) for c in choices)
     require(valid, "the choices must be a list of two or more strings")
-    for names in (choices, [*map(str, range(len(choices)))], [*"ABCDEFGHIJ"[: len(choices)]]):
+    numbers, letters = [*map(str, range(len(choices)))], [*"ABCDEFGHIJ"[: len(choices)]]
+    for names in (choices * may_be_text, numbers, letters, choices):
         if isinstance(mark, str) and mark in names:
             return names.index(mark)
     require(type(mark) is int and 0 <= mark < len(choices), f"the label {mark!r} names no choice")

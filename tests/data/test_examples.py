@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jobs.inspection import InspectSettings, inspect
-from llm.data.examples import Encoder
+from llm.data.examples import Dropped, Encoder
+from llm.data.layouts import standardise
 from llm.data.readers import find_files
 from llm.data.records import load_dataset
 from llm.errors import UserError
@@ -140,3 +141,12 @@ def test_inspect_shows_what_is_learned_under_other_names_and_counts_cuts(
         ids = np.array(record["token_ids"])
         assert spell(tokenizer, ids).startswith("!<|developer|>s<|end|><|user|>a")
         assert spell(tokenizer, ids[np.flatnonzero(record["weights"])]) == "b<|end|>d<|end|>"
+
+
+def test_cells_of_messages_a_system_field_and_blank_answers_are_understood(encoder, tokenizer):
+    sides = {name: json.dumps([user("q"), assistant(name[0])]) for name in ("chosen", "rejected")}
+    (best,) = encoder.conversation(standardise(sides | {"system": "s", "response": ""}, {}))
+    assert spell(tokenizer, best.tokens) == "<|developer|>s<|end|><|user|>q<|end|><|assistant|>c"
+    assert standardise({"completion": '[{"a": 1}]'}, {}) == {"completion": '[{"a": 1}]'}
+    with pytest.raises(Dropped, match="no assistant turn"):
+        encoder.conversation({"prompt": "q", "response": ""})

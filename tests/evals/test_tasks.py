@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from llm.data.readers import STRICT
+from llm.engine.engine import EngineSettings
 from llm.evals.evaluate import EvalSettings, evaluate
 from llm.evals.statistics import chance_of_so_bad, ratio_interval, share_interval
+from llm.evals.subjects import LocalModel
 from llm.evals.tasks import Question, read_questions, with_shots
 from llm.storage import Location
+from llm.workers import Workers
 from tests.helpers import CONFIG, CPU, outputs_of, random_model, raygpt, write_records
 
 ASKED = Question("Question: Why?\nAnswer:", ["a", "b"], 1)
@@ -30,6 +33,7 @@ ASKED = Question("Question: Why?\nAnswer:", ["a", "b"], 1)
         ),
         ("piqa", {"goal": "Why?", "sol1": "a", "sol2": "b"}, ASKED),
         ("multiple-choice", {"question": "Why?", "choices": ["a", "b"], "answer": "B"}, ASKED),
+        ("arc", {"prompt": "p", "choices": ["1", "2"], "label": "1"}, Question("p", ["1", "2"], 1)),
         ("lambada", {"text": "to be or"}, Question("to be", ["or"])),
         (
             "hellaswag",
@@ -105,3 +109,9 @@ def test_a_regression_under_a_reward_stops_a_recipe(model, model_folder, tokeniz
     assert done.returncode == 1, done.stderr
     assert json.loads(done.stdout)["eval"]["win_rate"] == 0
     assert not (tmp_path / "x").exists()
+
+
+def test_a_small_context_is_shared_between_the_question_and_the_answer(model):
+    subject = LocalModel(model, EngineSettings(), Workers(1, 1, False, 1))
+    requests = [subject.request([1] * length, max_tokens=256) for length in (50, 500)]
+    assert [(len(r.prompt), r.sampling.max_tokens) for r in requests] == [(50, 142), (96, 96)]

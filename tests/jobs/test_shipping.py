@@ -29,7 +29,7 @@ def shipment(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "words",
     [
-        ["ppo", "--data", "my talks.jsonl", "--model=sft", "--reward", "code/judge.py:score"],
+        ["ppo", "--data", "my t*.jsonl", "--model=sft", "--reward", "code/judge.py:score"],
         ["run", "recipe.yaml"],
     ],
 )
