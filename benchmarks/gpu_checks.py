@@ -30,6 +30,7 @@ from llm.storage import Location
 from llm.train.forward import Forward, compile_model
 
 CONFIG = GPTConfig("qwen3", 300, 512, 96, 2, 6, 2, 32, 128, tied=True)
+WIDE = replace(CONFIG, head_dim=128)
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.15}  # Of the largest difference.
 Result = dict[str, float]
 
@@ -38,13 +39,13 @@ def cases(scratch: Path, tiny: bool) -> dict[str, Callable[[], Result]]:
     found: dict[str, Callable[[], Result]] = {"check export": partial(export, scratch)}
     for dtype in [*TOLERANCES][: 1 if tiny else 2]:  # Triton's interpreter has no bf16.
         found |= {
-            f"check prefill {dtype}": partial(attention, dtype, [0, 15, 70], [17, 1, 40]),
+            f"check prefill {dtype}": partial(attention, dtype, [0, 15, 70], [17, 1, 40], WIDE),
             f"check decode {dtype}": partial(attention, dtype, [0, 15, 16, 200], [1] * 4),
             f"check int8 {dtype}": partial(int8, dtype),
             f"check packing {dtype}": partial(packing, dtype),
             f"check engine {dtype}": partial(engine, dtype),
         }
-    return found
+    return found | ({} if tiny else {"check int8 engine": partial(engine, torch.bfloat16, True)})
 
 
 def attention(

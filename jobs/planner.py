@@ -161,6 +161,6 @@ def _show(result: Result, settings: PlanSettings, length: int) -> None:
         f"Serving on one GPU: {serving['weights'] / 1e9:,.1f} GB of weights, and a cache for "
         f"{serving['conversations']:,} conversations of {length:,} tokens.\n"
         f"It assumes {settings.gpus} {settings.gpu} at {settings.utilisation:.0%} of peak and "
-        f"${settings.price:g} an hour, bf16, one sequence a pass, sending at the same time as computing, "
-        "and no failures."
+        f"${settings.price:g} an hour, bf16, one sequence a pass, "
+        "sending at the same time as computing, and no failures."
     )

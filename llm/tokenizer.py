@@ -198,11 +198,15 @@ class TextStream:
 
     def push(self, id: int) -> str:
         self._pending.append(id)
-        text = self.flush()
+        text = self._unsent()
         if not text or text.endswith("\ufffd"):
             return ""
         self._context, self._pending = self._pending, []
         return text
 
     def flush(self) -> str:
+        text, self._pending = self._unsent(), []
+        return text
+
+    def _unsent(self) -> str:
         return str(self._decode(self._context + self._pending)[len(self._decode(self._context)) :])

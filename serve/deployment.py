@@ -11,7 +11,9 @@ from ray import serve
 
 from llm.engine.engine import Engine
 from llm.engine.request import Request, Sampling
-from llm.model.device import tune_host
+from llm.engine.runner import open_runner
+from llm.model.device import local_device, tune_host
+from llm.model.stored import Model
 from serve.api import Service, build_api, logger
 from serve.metrics import Metrics, exposition
 from serve.served import Served
@@ -28,8 +30,8 @@ class Replica:
         worker = EngineWorker(settings.max_batch + settings.max_waiting)
         metrics, served = Metrics(self._context.replica_id.unique_id), []
         worker.call(partial(tune_host, threads))
-        for version in versions:
-            engine = worker.call(partial(_warm_engine, version, settings, len(versions)))
+        engines = worker.call(partial(_warm_engines, [v.model for v in versions], settings))
+        for version, engine in zip(versions, engines, strict=True):
             served.append(Served(version, engine, metrics.meter(version.label, engine)))
         self._service = Service(
             served, worker, metrics, self._scrape, api_key, settings.log_prompts
@@ -61,9 +63,14 @@ class Replica:
         return exposition(answer for answer in answers if isinstance(answer, list))
 
 
-def _warm_engine(version: Version, settings: ServeSettings, sharers: int) -> Engine:
+def _warm_engines(models: list[Model], settings: ServeSettings) -> list[Engine]:
     """No client waits for a kernel to compile, and a model that cannot run never takes traffic."""
-    engine = Engine(version.model, settings, 1 / sharers)
-    prompt = [engine.model.tokenizer.start_id] * min(8, engine.context - 2)
-    list(engine.run([Request(prompt, Sampling(max_tokens=2))]))
-    return engine
+    # All the weights come first, as the caches share what those leave.
+    runners = [open_runner(model, settings.precision, local_device()) for model in models]
+    engines = [
+        Engine(m, settings, 1 / len(models), r) for m, r in zip(models, runners, strict=True)
+    ]
+    for engine in engines:
+        prompt = [engine.model.tokenizer.start_id] * min(8, engine.context - 2)
+        list(engine.run([Request(prompt, Sampling(max_tokens=2))]))
+    return engines

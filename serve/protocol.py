@@ -2,14 +2,24 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    Field,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
 from llm.engine.request import Sampling
 from llm.engine.text import SAMPLING_DEFAULTS
 from llm.errors import require
 
 MOST_CHOICES, MOST_TOOLS, MOST_BODY_BYTES = 64, 128, 8 << 20
+MOST_BIASES, MOST_ECHOED_LOGPROBS = 1024, 1 << 18
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+Ids = Annotated[list[StrictInt], FailFast()]  # Or each bad item of a long list is described.
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -76,13 +86,20 @@ class Body(BaseModel):
     frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
     ignore_eos: bool | None = None
     response_format: ResponseFormat | None = None
     user: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def limit_biases(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > MOST_BIASES:
+            raise ValueError(f"at most {MOST_BIASES} tokens can have one")
+        return biases
 
     @model_validator(mode="after")
     def refuse_unsupported(self) -> Self:
@@ -123,8 +140,10 @@ class ChatBody(Body):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     # Tools reach the template as they were written, so they are also kept unparsed.
-    tools: Annotated[list[dict[str, Any]], Field(max_length=MOST_TOOLS)] | None = None
-    parsed_tools: list[Tool] | None = Field(None, validation_alias="tools")
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = (
+        None
+    )
+    parsed_tools: Annotated[list[Tool], FailFast()] | None = Field(None, validation_alias="tools")
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -148,7 +167,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Ids | Annotated[list[str], FailFast()] | Annotated[list[Ids], FailFast()]
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     echo: bool | None = None
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None

@@ -12,7 +12,7 @@ from llm.engine.text import default_sampling
 from llm.errors import UserError, require
 from llm.messages import Conversation
 from serve.metrics import Meter
-from serve.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody, Tool
+from serve.protocol import MOST_CHOICES, MOST_ECHOED_LOGPROBS, Body, ChatBody, CompletionBody, Tool
 from serve.reading import Reader
 from serve.replies import ChatReply, CompletionReply, Reply
 from serve.settings import Version
@@ -69,6 +69,10 @@ class Served:
         self._refuse_long(max(map(len, body.prompts)))
         encode, schema = self._tokenizer.encode_prompt, body.answer_schema
         prompts = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompts]
+        if body.echo and body.logprobs is not None:
+            echoed = sum(map(len, prompts)) * (body.n or 1) * (body.logprobs + 1)
+            limit = f"echo gives at most {MOST_ECHOED_LOGPROBS:,} log-probabilities a request"
+            require(echoed <= MOST_ECHOED_LOGPROBS, limit)
         grammar = None if schema is None else self._plain.grammar([], schema)
         return self._order(CompletionReply, body, prompts, grammar, self._plain, ())
 

@@ -14,10 +14,22 @@ from llm.tokenizer import Tokenizer
 
 # With free whitespace, a weak model can write it for ever.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Past these, compiling a schema can overflow the stack, or take minutes.
+MOST_OBJECTS, LONGEST_PATTERN = 1000, 1000
 
 
 def json_rule(schema: dict[str, Any]) -> str:
     """A term of a Lark grammar, for the JSON that fits a schema."""
+    parts: list[Any] = [schema]
+    for part in parts:
+        parts += part.values() if isinstance(part, dict) else part if isinstance(part, list) else []
+    objects = [part for part in parts if isinstance(part, dict)]
+    require(len(objects) <= MOST_OBJECTS, f"a schema has at most {MOST_OBJECTS} objects")
+    patterns = [part.get("pattern") for part in objects] + [key for part in objects for key in part]
+    longest = max((len(text) for text in patterns if isinstance(text, str)), default=0)
+    require(
+        longest <= LONGEST_PATTERN, f"a schema's pattern has at most {LONGEST_PATTERN} characters"
+    )
     return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE})}"
 
 

@@ -32,7 +32,8 @@ class Transcript:
 
     def flush(self) -> str:
         text = "" if self.stopped else self._release(self._stream.flush())
-        return text if self.stopped else text + self._held
+        held, self._held = self._held, ""
+        return text if self.stopped else text + held
 
     def _release(self, new: str) -> str:
         text = self._held + new

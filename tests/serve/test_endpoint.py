@@ -45,6 +45,10 @@ SIZE |= {"additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SIZE}} for name in "ab"]
 
 
+def fitting(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
 @pytest.fixture(scope="module")
 def live(home, model_folder, tokenizer):
     endless = replace(CONFIG, context=1 << 20)  # Its requests run until they are cancelled.
@@ -147,13 +151,16 @@ def test_many_clients_each_get_their_own_answer(client):
         ({"logit_bias": {"999": 1}}, 400, "token ids"),
         ({"reasoning_effort": "low"}, 400, "reasoning_effort is not supported"),
         ({"messages": [user("word " * 10**6)]}, 400, "characters exceed the context of 192"),
+        ({"logit_bias": dict.fromkeys(map(str, range(2000)), 1)}, 400, "at most 1024"),
+        (
+            fitting({"$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}}),
+            400,
+            "1000 objects",
+        ),
+        (fitting({"type": "string", "pattern": "a?" * 999}), 400, "1000 characters"),
+        (fitting({"type": "x"}), 400, "schema cannot be followed"),
         ({"tool_choice": "required"}, 400, "not in tools"),
         ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, 400, "cannot set messages"),
-        (
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
-            400,
-            "schema cannot be followed",
-        ),
         ({"model": "plain"}, 400, "no chat template"),
         ({"model": "other"}, 404, "the models are"),
         ({"user": "x" * (9 << 20)}, 413, "8 MB"),

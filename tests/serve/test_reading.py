@@ -52,7 +52,7 @@ def renderer(request, tokenizer):
 def read(renderer, ids, finish="stop", prompt=(9,), dice=None):
     """With `dice`, the deltas are taken at random moments, as a stream takes them."""
     request, whole = Request(list(prompt), Sampling(stop_ids=(6,))), Delta(0)
-    reader = Reader(0, request, [], Syntax.of(renderer), {"f"})
+    reader = Reader(0, request, [". no", "s\n!"], Syntax.of(renderer), {"f"})
     for count, id in enumerate(ids, 1):
         request.chosen.append(Choice(id, 0))
         request.finish = finish if count == len(ids) else None

@@ -64,7 +64,8 @@ class PagedAttention:
             GROUP=heads // kv_heads,
             PADDED_GROUP=padded_group,
             ROWS=rows,
-            KEYS=KEYS,
+            KEYS=KEYS * 2 // q.itemsize,
+            num_stages=2 if q.itemsize == 2 else 1,  # In fp32, more would not fit shared memory.
             BLOCK=BLOCK_TOKENS,
             **sizes,
         )
