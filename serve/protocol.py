@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
     Field,
     StrictInt,
     field_validator,
@@ -19,7 +18,9 @@ from llm.errors import require
 MOST_CHOICES, MOST_TOOLS, MOST_BODY_BYTES = 64, 128, 8 << 20
 MOST_BIASES, MOST_ECHOED_LOGPROBS = 1024, 1 << 18
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
-Ids = Annotated[list[StrictInt], FailFast()]  # Or each bad item of a long list is described.
+Ids = Annotated[
+    list[StrictInt], Field(fail_fast=True)
+]  # Or each bad item of a long list is described.
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -143,7 +144,9 @@ class ChatBody(Body):
     tools: Annotated[list[dict[str, Any]], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = (
         None
     )
-    parsed_tools: Annotated[list[Tool], FailFast()] | None = Field(None, validation_alias="tools")
+    parsed_tools: Annotated[list[Tool], Field(fail_fast=True)] | None = Field(
+        None, validation_alias="tools"
+    )
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -167,7 +170,12 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | Ids | Annotated[list[str], FailFast()] | Annotated[list[Ids], FailFast()]
+    prompt: (
+        str
+        | Ids
+        | Annotated[list[str], Field(fail_fast=True)]
+        | Annotated[list[Ids], Field(fail_fast=True)]
+    )
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     echo: bool | None = None
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
