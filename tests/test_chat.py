@@ -7,6 +7,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from llm.chat import Renderer
 from llm.errors import UserError
 from llm.messages import Conversation
+from llm.model.stored import Model
 from llm.storage import Location
 from llm.tokenizer import Tokenizer
 from tests.helpers import assistant, user
@@ -123,3 +124,12 @@ def test_streamed_text_equals_the_whole_even_when_cut_inside_a_character(tokeniz
         pieces = [stream.push(id) for id in ids]
         assert "\ufffd" not in "".join(pieces)
         assert "".join(pieces) + stream.flush() == tokenizer.decode(ids)
+
+
+@pytest.mark.slow
+def test_a_base_model_can_end_a_turn_as_soon_as_it_gets_our_template(from_hub):
+    base = Model.open(from_hub("HuggingFaceTB/SmolLM2-135M"))
+    model = base.with_template("default")
+    rows, (end, eos, *_) = model.weights("embed.weight"), model.stop_ids
+    assert (rows[end] == rows[eos]).all()
+    assert len(rows[base.tokenizer.size :].unique(dim=0)) == 6

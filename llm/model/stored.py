@@ -85,14 +85,22 @@ class Model:
         return self.with_tokenizer(with_template(self.tokenizer, choice))
 
     def with_tokenizer(self, tokenizer: Tokenizer) -> "Model":
-        """New control tokens get the mean of the rows that there are."""
+        """A new control token starts as its name, and a new end of turn as the end of text.
+
+        The mean of all rows lies among the rarest tokens, which a model would write in its place.
+        """
         config = replace(self.config, vocab_size=max(self.config.vocab_size, tokenizer.size))
         shapes = parameter_shapes(config)
 
+        def like(id: int) -> list[int]:
+            name = tokenizer.decode([id], keep_special=True).strip("<|>")
+            return [tokenizer.eos_id] if name == "end" else tokenizer.encode(name)
+
         def weights(name: str) -> Tensor:
             tensor = self.weights(name)
-            if missing := shapes[name][0] - len(tensor):
-                return torch.cat([tensor, tensor.mean(0).expand(missing, -1)])
+            if shapes[name][0] > len(tensor):
+                rows = (tensor[like(id)].mean(0) for id in range(len(tensor), tokenizer.size))
+                return torch.cat([tensor, torch.stack([*rows])])
             return tensor
 
         return replace(self, config=config, tokenizer=tokenizer, weights=weights)
