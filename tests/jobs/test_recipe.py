@@ -25,7 +25,7 @@ def test_stages_hand_over_and_flags_beat_the_recipe():
     found = stages("quickstart", *flags, "--sft.compile", "false")
     assert (found["prepare"].tokenizer, found["pretrain"].data) == (
         "/runs/tokenizer",
-        "/runs/prepare",
+        ["/runs/prepare"],
     )
     assert (found["ppo"].model, found["ppo"].reward) == ("/runs/sft", ["/runs/reward"])
     assert (found["sft"].lr, found["sft"].batch_size, found["sft"].compile) == (1e-5, 64, False)
