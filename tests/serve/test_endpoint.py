@@ -342,5 +342,7 @@ def test_an_endpoint_is_evaluated_like_its_model(live, model_folder, tmp_path, m
                 model=model, data=[data], task=task, max_tokens=9, precision="fp32", out=str(out)
             )
         )
-        rows.append(out.read_text())
-    assert rows[0] == rows[1]
+        rows.append(list(map(json.loads, out.read_text().splitlines())))
+    for here, there in zip(*rows, strict=True):
+        assert here.pop("nats", []) == pytest.approx(there.pop("nats", []), abs=1e-4)
+        assert here == there

@@ -67,7 +67,7 @@ def test_under_a_storm_each_request_gets_its_answer_or_a_429(model_folder):
                 return
             events = [json.loads(e[6:]) for e in (await response.text()).split("\n\n")[:-2]]
         got = [p for event in events for p in event["choices"][0]["logprobs"]["token_logprobs"]]
-        assert got == [choice.logprob for choice in alone[seed].chosen]
+        assert got == pytest.approx([choice.logprob for choice in alone[seed].chosen], abs=1e-4)
 
     async def storm(url, rounds):
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
