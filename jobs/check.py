@@ -67,8 +67,8 @@ def check(settings: CheckSettings) -> Result:
     work = Workload(len(IDS), len(IDS), 0, ragged=False)
     plan = make_plan(Training(out="", zero=3), model.config, work, workers, hardware).on(count)
 
-    with place_actors(workers, count) as (_, actors):
-        probes, engines = actors(Probe, count), actors(Probe, count)
+    with place_actors(workers, count) as (_, place):
+        probes, engines = ([place(Probe, worker) for worker in range(count)] for _ in range(2))
 
         def first(calls: list[Any]) -> str:
             return gather(calls, SECONDS_EACH)[0]
