@@ -36,7 +36,7 @@ config, trainer, options = {
 }[job["stage"]]
 arguments = config(
     output_dir=tempfile.mkdtemp(),
-    model_init_kwargs={"dtype": torch.float32},
+    model_init_kwargs={"dtype": torch.float32, "attn_implementation": "eager"},
     num_train_epochs=1,
     per_device_train_batch_size=job["batch_size"],
     max_length=job["seq_len"],
