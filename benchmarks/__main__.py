@@ -8,6 +8,7 @@ from pathlib import Path
 
 NAMES: tuple[str, ...] = ("pretrain", "throughput", "shakespeare", "kills", "serve", "int8")
 NAMES += ("ppo", "finetune", "rewards", "preferences", "gpu")
+NAMES += ("prepare", "loader", "eval", "memory", "sweep", "retrieval", "search")
 
 
 def main() -> None:

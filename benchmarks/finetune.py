@@ -34,7 +34,9 @@ def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
             for row in read_metrics(Location.of(out))
         ]
         Location.of(out).delete()
-        theirs = measure(peer("trl_steps.py", settings | {"stage": stage}, TRL)).result["steps"]
+        theirs = measure(peer("trl_steps.py", settings | {"stage": stage}, f"trl-{TRL}")).result[
+            "steps"
+        ]
         results[case] = {
             "ours": _speed(ours),
             "trl": _speed(theirs),

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,14 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).parents[1]
-PEER_PACKAGES = ["torch==2.13.0", "transformers==5.27.1", "accelerate"]
+TRANSFORMERS = ["torch==2.13.0", "transformers==5.27.1", "accelerate"]
+PEERS = {
+    "transformers": TRANSFORMERS,
+    "trl-1.12.0": [*TRANSFORMERS, "trl==1.12.0"],
+    "trl-1.21.0": [*TRANSFORMERS, "trl==1.21.0"],
+    "lm-eval": [*TRANSFORMERS, "lm-eval[api]==0.4.13"],
+    "datatrove": ["datatrove[processing]==0.10.1", "orjson", "spacy"],
+}
 
 
 @dataclass(frozen=True)
@@ -27,14 +36,18 @@ class Measured:
 
 
 def raygpt(command: str, **settings: Any) -> list[str]:
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    flags = []
+    for name, value in settings.items():
+        flags += [
+            f"--{name.replace('_', '-')}",
+            *map(str, value if isinstance(value, list) else [value]),
+        ]
     return [sys.executable, "-m", "jobs.cli", command, *flags, "--json"]
 
 
-def peer(script: str, job: dict[str, Any], trl: str | None = None) -> list[str]:
+def peer(script: str, job: dict[str, Any], venv_name: str = "transformers") -> list[str]:
     """A script in benchmarks/peers, in a venv of its own."""
-    venv = ROOT / ".peers" / (f"trl-{trl}" if trl else "transformers")
-    packages = PEER_PACKAGES + ([f"trl=={trl}"] if trl else [])
+    venv, packages = ROOT / ".peers" / venv_name, PEERS[venv_name]
     if not (venv / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         subprocess.run(
@@ -50,6 +63,7 @@ def measure(command: list[str], cache: Path | None = None, memory: bool = False)
     """Without `cache`, the compile cache starts cold. Watching the memory costs a little time."""
     with tempfile.TemporaryDirectory() as cold, tempfile.TemporaryFile("w+") as output:
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache or cold)}
+        environment["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Or `datasets` would report each use.
         began, largest, total = time.perf_counter(), 0, 0
         process = psutil.Popen(command, stdout=output, env=environment, cwd=ROOT)
         while memory and process.poll() is None:
@@ -61,6 +75,34 @@ def measure(command: list[str], cache: Path | None = None, memory: bool = False)
         seconds = time.perf_counter() - began
         output.seek(0)
         return Measured(json.loads(output.readlines()[-1]), seconds, largest / 1e9, total / 1e9)
+
+
+@contextlib.contextmanager
+def server(command: Callable[[int], list[str]]) -> Iterator[str]:
+    """Run command(port), and give its URL once it is healthy."""
+    port, quiet = free_port(), subprocess.DEVNULL
+    process = subprocess.Popen(command(port), stdout=quiet, stderr=quiet, cwd=ROOT)
+    try:
+        while not _is_healthy(url := f"http://127.0.0.1:{port}"):
+            if process.poll() is not None:
+                raise SystemExit(f"failed: {command(port)}")
+            time.sleep(0.2)
+        yield url
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _is_healthy(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), direct.open(f"{url}/health", timeout=1):
+        return True
+    return False
 
 
 def prepare_text(text: Path, vocab_size: int, scratch: Path, **settings: Any) -> Path:
@@ -77,6 +119,10 @@ def prepare_text(text: Path, vocab_size: int, scratch: Path, **settings: Any) ->
         )
     )
     return shards
+
+
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.open()]
 
 
 def write_records(file: Path, records: Iterable[dict[str, Any]]) -> Path:

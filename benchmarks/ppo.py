@@ -74,7 +74,7 @@ def _compare(case: str, texts: list[str], scratch: Path) -> dict[str, Any]:
     }
     for name, pure, iterations in [("trl", False, ITERATIONS), ("trl_pure_bf16", True, 3)]:
         given = job | {"pure": pure, "iterations": iterations, "episodes": EPISODES}
-        sides[name] = measure(peer("trl_ppo.py", given, TRL)).result
+        sides[name] = measure(peer("trl_ppo.py", given, f"trl-{TRL}")).result
 
     speeds = {
         name: EPISODES / statistics.median(side["seconds"][1:]) for name, side in sides.items()

@@ -2,19 +2,16 @@
 
 import itertools
 import random
-import socket
 import statistics
-import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ROOT, raygpt
+from benchmarks.harness import raygpt, server
 from benchmarks.llama_cpp import llama_server
 from benchmarks.load import SAMPLING, Turn, drive
 from llm.cluster import cores
@@ -101,27 +98,9 @@ def _peer(file: Path, port: int) -> list[str]:
 
 @contextmanager
 def _server(command: Callable[[int], list[str]]) -> Iterator[Side]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
-    process = subprocess.Popen(command(port), stdout=quiet, stderr=quiet, cwd=ROOT)
-    try:
-        while not _is_healthy(url):
-            if process.poll() is not None:
-                raise SystemExit(f"failed: {command(port)}")
-            time.sleep(0.2)
+    with server(command) as url:
         drive(url, WARM_UP, SLOTS)
         yield partial(drive, url)
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def _is_healthy(url: str) -> bool:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), direct.open(f"{url}/health", timeout=1):
-        return True
-    return False
 
 
 @contextmanager

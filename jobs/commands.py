@@ -30,6 +30,8 @@ class Command:
     def parse(self, arguments: list[str], prog: str | None = None) -> Any:
         import tyro
 
+        if self.name == "index" and arguments and not arguments[0].startswith("-"):
+            arguments = ["--data", *arguments]
         return tyro.cli(
             self.settings_type,
             args=_mark_overrides(arguments) if self.name == "run" else arguments,
@@ -63,6 +65,7 @@ COMMANDS = {
         Command("scaling", "jobs.scaling:scaling", "Fit a scaling law to runs, or to a sweep"),
         Command("generate", "jobs.terminal:generate", "Continue a text"),
         Command("chat", "jobs.terminal:chat", "Talk to a model in the terminal"),
+        Command("index", "llm.retrieval.build:index", "Make documents searchable, for serve", True),
         Command("serve", "serve.launch:serve", "Serve models behind an OpenAI-compatible endpoint"),
         Command("export", "jobs.export:export", "Write a Hugging Face folder, or a GGUF file"),
         Command("submit", "jobs.submit:submit", "Run any command on a cluster, as a Ray job"),

@@ -13,7 +13,7 @@ from llm.console import output
 from llm.data.examples import Prompt
 from llm.data.layouts import Fields, conversation_of, is_preference, standardise
 from llm.data.readers import find_files, read_records
-from llm.data.records import RecordSettings, encode_records
+from llm.data.records import RecordSettings, encode_records, field_names
 from llm.data.sequences import Example, Sequence
 from llm.errors import UserError, require
 from llm.model.stored import Model
@@ -45,7 +45,7 @@ def inspect(settings: InspectSettings) -> Result:
         raise UserError("--data holds no records")
     stage: Stage = "sft"
     with first.blamed() as fields:
-        stage = settings.stage or _likely_stage(standardise(fields, settings.field_names))
+        stage = settings.stage or _likely_stage(standardise(fields, field_names(settings.columns)))
     tokenizer = (with_some_template(model) if stage == "sft" else model).tokenizer
     encoder = settings.encoder(tokenizer, settings.seq_len or model.config.context, None)
     encoders: dict[str, Any] = {
@@ -55,7 +55,7 @@ def inspect(settings: InspectSettings) -> Result:
     }
     dropped: Counter[str] = Counter()
     encode: Callable[[Fields], Example | Prompt] = encoders.get(stage, encoder.prompt)
-    kept = encode_records(files, encode, settings.field_names, settings.reading(), dropped)
+    kept = encode_records(files, encode, field_names(settings.columns), settings.reading(), dropped)
 
     records: list[dict[str, Any]] = [
         {"origin": encoded.origin, "example": index} | view

@@ -21,6 +21,9 @@ from llm.workers import request_workers
 SHIPPED = resources.files("jobs") / "recipes"
 INPUTS: tuple[str, ...] = ("data", "eval_data", "model", "tokenizer", "chat_template")
 INPUTS += ("reward", "eval_reward", "pretrain_data", "block", "exclude", "baseline", "shot_data")
+INPUTS += ("index", "encoder", "tools", "database", "guard")
+# These may hold a name that is no path.
+NAMED = ("model", "baseline", "tokenizer", "reward", "eval_reward", "encoder", "tools", "guard")
 # For each command, the settings that default to the --out of the latest of some earlier stages.
 WRITERS = ("pretrain", "sft", "dpo", "ppo", "grpo")
 HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -29,8 +32,9 @@ HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
     **{name: {"model": WRITERS, "reward": ("reward",)} for name in ("ppo", "grpo")},
     **{
         name: {"model": WRITERS}
-        for name in ("sft", "reward", "dpo", "eval", "generate", "chat", "serve", "export")
+        for name in ("sft", "reward", "dpo", "eval", "generate", "chat", "export")
     },
+    "serve": {"model": WRITERS, "index": ("index",)},
 }
 
 
@@ -157,10 +161,7 @@ def _check_inputs(stage: Stage, out: str) -> None:
             place = Location.of(path)
             if place.uri.startswith(f"{Location.of(out)}/") or place.is_file() or place.is_folder():
                 continue
-            named = (
-                name in ("model", "baseline", "tokenizer", "reward", "eval_reward")
-                and path[-3:] != ".py"
-            )
+            named = name in NAMED and path[-3:] != ".py"
             require(
                 (named and looks_like_hub_name(path))
                 or (name, path) == ("chat_template", "default"),

@@ -1,19 +1,23 @@
 """Packs the local files that a command names, so that it can run elsewhere."""
 
 import ast
-import glob
+import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from jobs.commands import find_command
 from jobs.recipe import INPUTS, RecipeSettings, resolve
+from llm.data.readers import match_glob
 from llm.errors import UserError, require
+from llm.evals.tasks import labels_file
 from llm.hub import split_suffix
 from llm.model.config import PRESETS
 from llm.storage import Location
+from serve.assistant.settings import BUILT_IN_TOOLS
 
 MOST_BYTES = 100 << 20
+KEYWORDS = (*PRESETS, *BUILT_IN_TOOLS, "none", "default")  # Even if a file has such a name.
 
 
 class Shipment:
@@ -54,7 +58,7 @@ class Shipment:
             found = [path for pattern in paths for path in _expand(pattern)]
             made_there = (f"{out.rstrip('/')}/",) if out else ()
             shipped = [
-                path if path in PRESETS or path.startswith(made_there) else self._ship(path)
+                path if path in KEYWORDS or path.startswith(made_there) else self._ship(path)
                 for path in found
             ]
             if shipped != paths:
@@ -76,7 +80,8 @@ class Shipment:
         source = Location.of(path / "model" if (path / "model/config.json").is_file() else path)
         files = {Path(file.uri): size for file, size in source.files().items()}
         root = Path(source.uri)
-        files |= {file: file.stat().st_size for file in root.parent.glob(f"{root.stem}-labels.lst")}
+        if labels := labels_file(source):
+            files[Path(labels.uri)] = labels.size()
         if path.suffix == ".py":
             files |= {file: file.stat().st_size for file in _imported_neighbours(root)}
             if (beside := root.with_name("requirements.txt")).is_file():
@@ -100,7 +105,10 @@ class Shipment:
 def _expand(pattern: str) -> list[str]:
     """A glob that matches nothing here is left for the job."""
     wild = "*" in pattern and "://" not in pattern
-    return (wild and sorted(glob.glob(pattern, recursive=True))) or [pattern]
+    found = match_glob(Location.of(pattern).uri) if wild else {}
+    return [
+        file.uri if os.path.isabs(pattern) else os.path.relpath(file.uri) for file in found
+    ] or [pattern]
 
 
 def _imported_neighbours(script: Path) -> set[Path]:

@@ -1,8 +1,6 @@
 """`raygpt tour`: ask the quickstart's models the same questions, through a live endpoint."""
 
-import json
 import os
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -15,7 +13,8 @@ from llm.data.layouts import prompt_of
 from llm.data.readers import find_files, read_records
 from llm.messages import Message
 from llm.runs import Result, improvement
-from serve.launch import KEY_VARIABLE, endpoint
+from llm.web import KEY_VARIABLE, post_json
+from serve.launch import endpoint
 from serve.settings import ServeSettings
 
 SHOWN = 4
@@ -59,10 +58,5 @@ def tour(settings: TourSettings) -> Result:
 
 def _ask(url: str, model: str, messages: list[Message], seed: int, max_tokens: int) -> str:
     body = {"model": model, "messages": messages, "seed": seed, "max_tokens": max_tokens}
-    headers = {"Authorization": f"Bearer {os.environ.get(KEY_VARIABLE)}"}
-    request = urllib.request.Request(
-        f"{url}/v1/chat/completions", json.dumps(body).encode(), headers
-    )
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(request, timeout=120) as response:
-        return json.load(response)["choices"][0]["message"]["content"]
+    reply = post_json(f"{url}/v1/chat/completions", body, os.environ.get(KEY_VARIABLE), 120)
+    return reply["choices"][0]["message"]["content"]

@@ -19,9 +19,13 @@ def locate(name: str, hub_files: list[str], revision: str | None = None) -> Loca
 
     import huggingface_hub  # Slow to import, and most models are local.
 
+    nested = any("/" in pattern for pattern in hub_files)
     try:
         path = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=hub_files, ignore_patterns=["*/*"]
+            name,
+            revision=revision,
+            allow_patterns=hub_files,
+            ignore_patterns=["*/*"] * (not nested),
         )
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]

@@ -27,6 +27,10 @@ class Conversation:
         parsed = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
         return Conversation(parsed, tools or [], options or {})
 
+    @property
+    def characters(self) -> int:
+        return sum(len(message["content"]) for message in self.messages)
+
     def before(self, index: int) -> "Conversation":
         return replace(self, messages=self.messages[:index])
 

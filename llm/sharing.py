@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable
 
 from llm import cluster
-from llm.errors import require
+from llm.errors import UserError, require
 from llm.nodes import live_nodes, node_types
 from llm.storage import Location
 from llm.workers import await_until, gather
@@ -14,19 +14,21 @@ JOB_FOLDER = "/runtime_resources/working_dir_files/"
 ADVICE = "use an s3:// or gs:// URI, or a folder that every node mounts"
 
 
-def require_shared(inputs: Iterable[Location], out: Location | None = None) -> None:
+def require_shared(
+    inputs: Iterable[Location], out: Location | None = None, flag: str = "--out"
+) -> None:
     """Refuse a path that is on this node alone."""
     if cluster.is_embedded():
         return
     paths = {str(place): str(place) for place in inputs if place.is_local}
     marker = out / f".seen-{uuid.uuid4().hex}" if out and out.is_local else None
     if marker:  # Another node may have a folder of the same name.
-        require(JOB_FOLDER not in marker.uri, f"--out would be deleted with the job: {ADVICE}")
+        require(JOB_FOLDER not in marker.uri, f"{flag} would be deleted with the job: {ADVICE}")
         marker.write(b"")
-        paths[str(marker)] = f"--out {out}"
+        paths[str(marker)] = f"{flag} {out}"
     try:
-        for path in _missing_elsewhere(list(paths)) if paths else []:
-            require(False, f"{paths[path]} is not on the cluster's other nodes: {ADVICE}")
+        if missing := paths and _missing_elsewhere(list(paths)):
+            raise UserError(f"{paths[missing[0]]} is not on the cluster's other nodes: {ADVICE}")
     finally:
         if marker:
             marker.delete()

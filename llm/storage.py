@@ -1,5 +1,6 @@
 """Local paths and object-store URIs behind one small type."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -116,6 +117,10 @@ class Location:
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(target)
+            folder = os.open(target.parent, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # Some network filesystems cannot.
+                os.fsync(folder)
+            os.close(folder)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 import hmac
 import json
 import logging
@@ -9,25 +8,30 @@ import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import urlsplit
 
 from fastapi import Depends, FastAPI
 from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from llm.errors import UserError
+from llm.web import LOOPBACK
+from serve.assistant.assistant import Assistant
+from serve.assistant.routes import assistant_routes, page_routes
 from serve.metrics import Metrics
-from serve.protocol import MOST_BODY_BYTES, ApiError, Body, ChatBody, CompletionBody
+from serve.protocol import ApiError, Body, ChatBody, CompletionBody, read_body
+from serve.replies import ChatReply, CompletionReply
 from serve.routing import opening_of
 from serve.served import Served, choose
+from serve.settings import ServeSettings
+from serve.work import Work
 from serve.worker import EngineWorker
 
-B = TypeVar("B", bound=Body)
 HUNG_UP = 499
 logger = logging.getLogger("raygpt.requests")
 
@@ -41,12 +45,18 @@ class Service:
     metrics: Metrics
     scrape: Callable[[], Awaitable[bytes]]  # Every replica's metrics.
     api_key: str | None
-    log_prompts: bool
+    settings: ServeSettings
+    assistant: Assistant
 
     def authorise(self, http: HttpRequest) -> None:
         given = http.headers.get("authorization", "").encode()
         if self.api_key and not hmac.compare_digest(given, f"Bearer {self.api_key}".encode()):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+        # With no key, any site that the user visits could send requests through their browser.
+        if not self.api_key and (origin := http.headers.get("origin")):
+            site, anyone = urlsplit(origin), self.settings.allow_anonymous
+            if site.netloc != http.headers.get("host") or not (anyone or site.hostname in LOOPBACK):
+                raise ApiError(403, "another site's page needs a server with an API key")
 
     @property
     def names(self) -> list[str]:
@@ -93,24 +103,25 @@ class Exchange(Response):
         service, line = self._service, self._line
         service.authorise(self._http)
         service.worker.require_room()
-        body = await _read(self._http, self._kind)
+        body = await read_body(self._http, self._kind)
         served = service.find(body)
         line["version"] = served.version.label
-        if service.log_prompts:
+        if service.settings.log_prompts:
             line |= body.model_dump(include={"messages", "prompt"})
-        reply, order = await asyncio.to_thread(served.prepare, body)
-        service.worker.start(order)
+        work = Work(served, service.worker)
+        reply = (ChatReply if isinstance(body, ChatBody) else CompletionReply)(body, work)
         try:
+            updates = await service.assistant.answer(body, work)
             if body.stream:
-                events = reply.events(order.updates())
+                events = reply.events(updates)
                 await respond(StreamingResponse(events, media_type="text/event-stream"))
             else:
-                await respond(JSONResponse(await reply.whole(order.updates())))
+                await respond(JSONResponse(await reply.whole(updates)))
         except ApiError as error:
             reply.failure = error
             raise
         finally:
-            service.worker.close(order)
+            work.close()
             line |= {"usage": reply.usage()} | ({"status": 200} if reply.complete else {})
             if reply.failure:
                 line |= {"status": reply.failure.status, "error": str(reply.failure)}
@@ -150,28 +161,15 @@ def build_api(service: Service) -> FastAPI:
             raise ApiError(404, f"no model {name!r}", "model_not_found")
         return {"id": name, **listed, "versions": versions}
 
-    for kind in (ApiError, HTTPException):
+    api.include_router(page_routes())
+    api.include_router(assistant_routes(service.assistant), dependencies=guarded)
+    for kind in (ApiError, UserError, HTTPException):
         api.add_exception_handler(kind, _refuse)
     return api
-
-
-async def _read(http: HttpRequest, kind: type[B]) -> B:
-    data = bytearray()
-    async for chunk in http.stream():
-        data += chunk
-        if len(data) > MOST_BODY_BYTES:
-            raise ApiError(413, f"the body is over the limit of {MOST_BODY_BYTES >> 20} MB")
-    try:
-        return kind.model_validate_json(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        message = first["msg"].removeprefix("Value error, ")
-        raise UserError(": ".join([*map(str, first["loc"][:1]), message])) from None
 
 
 async def _refuse(http: HttpRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{http.method} {http.url.path}: {error.detail}")
-    elif not isinstance(error, ApiError):
-        error = ApiError(400, str(error))
-    return JSONResponse(error.body, error.status)
+    refusal = ApiError.of(error)
+    return JSONResponse(refusal.body, refusal.status)

@@ -11,10 +11,12 @@ from ray import serve
 
 from llm.engine.engine import Engine
 from llm.engine.request import Request, Sampling
-from llm.engine.runner import open_runner
+from llm.engine.runner import cache_dtype, open_runner
 from llm.model.device import local_device, tune_host
 from llm.model.stored import Model
 from serve.api import Service, build_api, logger
+from serve.assistant.assistant import Assistant
+from serve.assistant.kit import Kit
 from serve.metrics import Metrics, exposition
 from serve.served import Served
 from serve.settings import ServeSettings, Version
@@ -24,18 +26,17 @@ from serve.worker import EngineWorker
 @serve.ingress()
 class Replica:
     def __init__(
-        self, versions: list[Version], settings: ServeSettings, threads: int, api_key: str | None
+        self, versions: list[Version], kit: Kit, threads: int, api_key: str | None
     ) -> None:
-        self._context = serve.get_replica_context()
+        self._context, settings = serve.get_replica_context(), kit.settings
         worker = EngineWorker(settings.max_batch + settings.max_waiting)
         metrics, served = Metrics(self._context.replica_id.unique_id), []
         worker.call(partial(tune_host, threads))
+        assistant = Assistant(kit, worker, cache_dtype(settings.precision, local_device()))
         engines = worker.call(partial(_warm_engines, [v.model for v in versions], settings))
         for version, engine in zip(versions, engines, strict=True):
             served.append(Served(version, engine, metrics.meter(version.label, engine)))
-        self._service = Service(
-            served, worker, metrics, self._scrape, api_key, settings.log_prompts
-        )
+        self._service = Service(served, worker, metrics, self._scrape, api_key, settings, assistant)
         log = (
             logging.FileHandler(settings.log) if settings.log else logging.StreamHandler(sys.stderr)
         )

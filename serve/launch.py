@@ -17,12 +17,13 @@ from llm import cluster
 from llm.console import say
 from llm.engine.blocks import BLOCK_TOKENS
 from llm.errors import UserError, require
-from llm.evals.subjects import KEY_VARIABLE
 from llm.interrupts import stop_request
 from llm.model.stored import Model
 from llm.runs import Result
 from llm.sharing import require_shared
+from llm.web import KEY_VARIABLE
 from llm.workers import Workers, request_workers
+from serve.assistant.kit import Kit
 from serve.settings import ServeSettings, Version
 
 APPLICATION = "raygpt"
@@ -45,6 +46,7 @@ def serve(settings: ServeSettings) -> Result:
             settings = replace(settings, log=os.path.abspath(settings.log or lines.name))
         with endpoint(settings, final=embedded) as live, stop_request("stopping") as stop:
             say(f"serving {', '.join(dict.fromkeys(settings.names))} at {live.url}/v1")
+            say(f"the chat page is at {live.url}/")
             while embedded and not stop.wait(0.5):
                 sys.stderr.write(lines.read())
     return {"url": live.url, "models": settings.names}
@@ -60,6 +62,7 @@ def endpoint(
     A `final` one is never replaced, so a lone replica can answer on the port itself.
     """
     embedded, versions = cluster.is_embedded(), _open_versions(settings)
+    kit = Kit.open(settings, versions)
     workers, fresh = request_workers(settings.replicas, "--replicas"), not cluster.is_connected()
     running = None if fresh else _running_proxy()
     host, port = running or (settings.host, _claim_port(settings.host, settings.port))
@@ -82,8 +85,8 @@ def endpoint(
     try:
         crowded = replacing >= workers.room
         if replacing:
-            _rehearse(settings, versions, workers, crowded)
-        replica = _deploy(_bind(settings, versions, workers, crowded), name, route or "/")
+            _rehearse(kit, versions, workers, crowded)
+        replica = _deploy(_bind(kit, versions, workers, crowded), name, route or "/")
         for version, facts in replica.describe.remote().result().items():
             tokens, sampling = facts["blocks"] * BLOCK_TOKENS, facts["sampling"] or "is plain"
             say(f"{version}: the cache holds {tokens:,} tokens; sampling {sampling}")
@@ -98,7 +101,9 @@ def build_application(arguments: dict[str, Any]) -> Any:
     settings = ServeSettings(**arguments)
     _require_key("0.0.0.0", settings)  # The config chooses the address, and we do not see it.
     versions = _open_versions(settings)
-    return _bind(settings, versions, request_workers(settings.replicas, "--replicas"))
+    return _bind(
+        Kit.open(settings, versions), versions, request_workers(settings.replicas, "--replicas")
+    )
 
 
 def _open_versions(settings: ServeSettings) -> list[Version]:
@@ -113,9 +118,7 @@ def _open_versions(settings: ServeSettings) -> list[Version]:
     return versions
 
 
-def _bind(
-    settings: ServeSettings, versions: list[Version], workers: Workers, crowded: bool = False
-) -> Any:
+def _bind(kit: Kit, versions: list[Version], workers: Workers, crowded: bool = False) -> Any:
     """Where it is `crowded`, new replicas share the cores that the old ones hold."""
     from ray import serve as ray_serve
     from ray.serve.config import RequestRouterConfig
@@ -123,6 +126,7 @@ def _bind(
     from serve.deployment import Replica
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    settings = kit.settings
     deployment = ray_serve.deployment(
         Replica,
         ray_actor_options={
@@ -148,7 +152,7 @@ def _bind(
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
     )
-    return deployment.bind(versions, settings, workers.threads, os.environ.get(KEY_VARIABLE))
+    return deployment.bind(versions, kit, workers.threads, os.environ.get(KEY_VARIABLE))
 
 
 def _deploy(application: Any, name: str, route: str | None) -> Any:
@@ -162,9 +166,7 @@ def _deploy(application: Any, name: str, route: str | None) -> Any:
         raise UserError(f"the model did not load: {reason.strip().splitlines()[-1]}") from None
 
 
-def _rehearse(
-    settings: ServeSettings, versions: list[Version], workers: Workers, crowded: bool
-) -> None:
+def _rehearse(kit: Kit, versions: list[Version], workers: Workers, crowded: bool) -> None:
     """Load the new models on the side, as a failed update would leave Ray Serve unable to heal."""
     from ray import serve as ray_serve
 
@@ -175,7 +177,7 @@ def _rehearse(
     )
     one, name = replace(workers, least=1, most=1), f"{APPLICATION}-{uuid.uuid4().hex[:8]}"
     try:
-        _deploy(_bind(settings, versions, one, crowded), name, route=None)
+        _deploy(_bind(kit, versions, one, crowded), name, route=None)
     finally:
         ray_serve.delete(name)
 

@@ -1,20 +1,23 @@
 """The bodies of OpenAI's requests. A field that we would have to ignore is refused."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
     StrictInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
+from starlette.requests import Request as HttpRequest
 
 from llm.engine.request import Sampling
 from llm.engine.text import SAMPLING_DEFAULTS
-from llm.errors import require
+from llm.errors import UserError, require
 
+M = TypeVar("M", bound=BaseModel)
 MOST_CHOICES, MOST_TOOLS, MOST_BODY_BYTES = 64, 128, 8 << 20
 MOST_BIASES, MOST_ECHOED_LOGPROBS = 1024, 1 << 18
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -29,10 +32,28 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code = status, code
 
+    @staticmethod
+    def of(error: Exception) -> "ApiError":
+        return error if isinstance(error, ApiError) else ApiError(400, str(error))
+
     @property
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+
+async def read_body(http: HttpRequest, kind: type[M]) -> M:
+    data = bytearray()
+    async for chunk in http.stream():
+        data += chunk
+        if len(data) > MOST_BODY_BYTES:
+            raise ApiError(413, f"the body is over the limit of {MOST_BODY_BYTES >> 20} MB")
+    try:
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        raise UserError(": ".join([*map(str, first["loc"][:1]), message])) from None
 
 
 class StreamOptions(BaseModel):
@@ -63,6 +84,13 @@ class Function(BaseModel):
 class Tool(BaseModel):
     type: Literal["function"]
     function: Function
+
+
+class Search(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    method: Literal["best_of", "vote", "tree"]
+    n: Annotated[int, Field(ge=2, le=MOST_CHOICES)] = 8
 
 
 class Body(BaseModel):
@@ -150,6 +178,20 @@ class ChatBody(Body):
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    # For the assistant.
+    truncation: Literal["auto", "disabled"] | None = None
+    retrieval: Literal[False] | None = None
+    search: Search | None = None
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def offering(self, tools: list[dict[str, Any]]) -> Self:
+        return self.but(tools=tools, parsed_tools=[Tool(**tool) for tool in tools])
+
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
     @property
     def callable(self) -> list[Function]:
@@ -165,7 +207,7 @@ class ChatBody(Body):
         return self.tool_choice not in (None, "none", "auto")
 
     def sampling(self, defaults: dict[str, Any], choice: int) -> Sampling:
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        self.max_tokens = self.most_tokens
         return super().sampling(defaults | {"top_logprobs": self.top_logprobs or 0}, choice)
 
 

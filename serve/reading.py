@@ -4,9 +4,9 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from llm.engine.request import Choice, Request
 from llm.engine.text import Transcript
@@ -37,6 +37,7 @@ class Delta:
     calls: dict[int, Call] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)
     finish: str | None = None
+    extras: dict[str, Any] = field(default_factory=dict)  # The assistant's fields. They add up.
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -46,6 +47,20 @@ class Delta:
                 self.calls[index].arguments += call.arguments
         self.choices += later.choices
         self.finish = later.finish
+        for name, value in later.extras.items():
+            self.extras[name] = self.extras[name] + value if name in self.extras else value
+
+
+Updates = AsyncIterator[list[Delta]]
+
+
+async def gathered(updates: Updates) -> list[Delta]:
+    """Each choice, whole."""
+    whole: dict[int, Delta] = {}
+    async for update in updates:
+        for delta in update:
+            whole.setdefault(delta.index, Delta(delta.index)).extend(delta)
+    return [whole[index] for index in sorted(whole)]
 
 
 class Reader:

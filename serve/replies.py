@@ -4,13 +4,15 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
-from llm.engine.request import Choice, Request
-from llm.tokenizer import Tokenizer
+from llm.engine.request import Choice
+from llm.errors import UserError
 from serve.protocol import ApiError, Body, ChatBody, CompletionBody
-from serve.reading import Call, Delta
+from serve.reading import Call, Delta, Updates, gathered
+from serve.work import Work
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -21,39 +23,35 @@ class Reply(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(
-        self, body: Body, name: str, version: str, tokenizer: Tokenizer, requests: list[Request]
-    ) -> None:
-        self._body, self._tokenizer, self.requests = body, tokenizer, requests
-        self._offsets = [0] * len(requests)  # Of each choice's next token, in its text.
+    def __init__(self, body: Body, work: Work) -> None:
+        self._body, self._orders = body, work.orders
+        self._tokenizer = work.served.engine.model.tokenizer
+        self._offsets: Counter[int] = Counter()  # Of each choice's next token, in its text.
         self._head = {
             "id": f"{self.PREFIX}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": name,
-            "system_fingerprint": version,
+            "model": work.served.version.name,
+            "system_fingerprint": work.served.version.label,
         }
         self._started: set[int] = set()
         self.complete = False
         self.failure: ApiError | None = None
 
-    async def whole(self, updates: AsyncIterator[list[Delta]]) -> Json:
-        deltas = [Delta(index) for index in range(len(self.requests))]
-        async for update in updates:
-            for delta in update:
-                deltas[delta.index].extend(delta)
+    async def whole(self, updates: Updates) -> Json:
+        deltas = await gathered(updates)
         self.complete = True
         choices = [self._choice(delta, streamed=False) for delta in deltas]
         return self._head | {"object": self.OBJECT, "choices": choices, "usage": self.usage()}
 
-    async def events(self, updates: AsyncIterator[list[Delta]]) -> AsyncIterator[str]:
+    async def events(self, updates: Updates) -> AsyncIterator[str]:
         head, options = self._head | {"object": self.CHUNK_OBJECT}, self._body.stream_options
         try:
             async for update in updates:
                 choices = (self._choice(delta, streamed=True) for delta in update)
                 yield "".join(_event(head | {"choices": [choice]}) for choice in choices)
-        except ApiError as error:
-            self.failure = error
-            yield _event(error.body)
+        except (ApiError, UserError) as error:
+            self.failure = ApiError.of(error)
+            yield _event(self.failure.body)
             return
         self.complete = True
         if options and options.include_usage:
@@ -71,9 +69,9 @@ class Reply(ABC):
     def _content(self, delta: Delta, first: bool, streamed: bool) -> Json: ...
 
     def usage(self) -> Json:
-        firsts = self.requests[:: self._body.n or 1]
+        firsts = [r for order in self._orders for r in [*order.readers][:: order.copies]]
         prompt = sum(len(request.prompt) for request in firsts)
-        written = sum(len(request.chosen) for request in self.requests)
+        written = sum(len(request.chosen) for order in self._orders for request in order.readers)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
@@ -93,6 +91,7 @@ class ChatReply(Reply):
         message: Json = {"role": "assistant"} if first else {}
         message["content"] = delta.text or (None if delta.calls else "")
         message |= {"reasoning_content": delta.reasoning} if delta.reasoning else {}
+        message |= delta.extras
         if delta.calls:
             message["tool_calls"] = [_call(*pair, streamed) for pair in delta.calls.items()]
         logprobs = None
@@ -121,7 +120,8 @@ class CompletionReply(Reply):
     _body: CompletionBody
 
     def _content(self, delta: Delta, first: bool, streamed: bool) -> Json:
-        request, echoes = self.requests[delta.index], first and self._body.echo
+        echoes = first and self._body.echo
+        request = [*self._orders[0].readers][delta.index]
         text = (self._tokenizer.decode(request.prompt) if echoes else "") + delta.text
         if self._body.logprobs is None:
             return {"text": text, "logprobs": None}

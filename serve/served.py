@@ -1,5 +1,6 @@
 """One version of a model: from a request's body to the engine's requests."""
 
+import bisect
 from collections.abc import Collection
 from typing import Any
 
@@ -7,17 +8,18 @@ from llm.chat import Renderer
 from llm.data.split import lot
 from llm.engine.engine import Engine
 from llm.engine.guide import Grammars
-from llm.engine.request import Request
+from llm.engine.request import Choice, Finish, Request, Sampling
 from llm.engine.text import default_sampling
 from llm.errors import UserError, require
 from llm.messages import Conversation
 from serve.metrics import Meter
 from serve.protocol import MOST_CHOICES, MOST_ECHOED_LOGPROBS, Body, ChatBody, CompletionBody, Tool
-from serve.reading import Reader
-from serve.replies import ChatReply, CompletionReply, Reply
+from serve.reading import Delta, Reader
 from serve.settings import Version
 from serve.syntax import Syntax
 from serve.worker import Order
+
+ANSWER_TOKENS = 1024  # Truncation leaves room for so many, or for a quarter of the context.
 
 
 class Served:
@@ -31,7 +33,7 @@ class Served:
         self._grammars = Grammars(tokenizer, engine.model.stop_ids)
         self._most_characters = engine.context * tokenizer.longest_token
 
-    def prepare(self, body: Body) -> tuple[Reply, Order]:
+    def prepare(self, body: Body) -> Order:
         if isinstance(body, ChatBody):
             return self._chat(body)
         assert isinstance(body, CompletionBody)
@@ -42,26 +44,63 @@ class Served:
         sampling = {name: value for name, value in self._defaults.items() if name != "stop_ids"}
         return {"blocks": pool.total, "used_blocks": pool.total - pool.free, "sampling": sampling}
 
-    def _chat(self, body: ChatBody) -> tuple[Reply, Order]:
+    def conversation(self, body: ChatBody) -> Conversation:
+        tools = body.tools if body.callable else None
+        return Conversation.parse(body.messages, tools, body.chat_template_kwargs)
+
+    def render(self, body: ChatBody) -> list[int]:
         if self._renderer is None:
             raise UserError(f"{self.version.name} has no chat template: use /v1/completions")
-        functions, schema = body.callable, body.answer_schema
         require(
-            self._syntax.calls or not functions,
+            self._syntax.calls or not body.callable,
             f"the chat template of {self.version.name} has no tool calls in a syntax that we read",
         )
-        tools = body.tools if functions else None
-        conversation = Conversation.parse(body.messages, tools, body.chat_template_kwargs)
-        self._refuse_long(sum(len(message["content"]) for message in conversation.messages))
-        prompt, grammar = self._renderer.prompt(conversation), None
+        conversation = self.conversation(body)
+        self._refuse_long(conversation.characters)
+        return self._renderer.prompt(conversation)
+
+    def shorten(self, body: ChatBody) -> tuple[ChatBody, int]:
+        """Under `truncation`, without as many old turns as must go. Also counts their messages."""
+        if body.truncation != "auto":
+            return body, 0
+        messages, context = self.conversation(body).messages, self.engine.context
+        room = context - (body.most_tokens or min(context // 4, ANSWER_TOKENS))
+        starts = [0] + [i for i, message in enumerate(messages) if message["role"] == "user"]
+
+        def starting_at(start: int) -> ChatBody:
+            kept = [m for i, m in enumerate(messages) if i >= start or m["role"] == "system"]
+            return body.but(messages=kept)
+
+        def fits(start: int) -> bool:
+            shorter = starting_at(start)
+            may_fit = self.conversation(shorter).characters <= self._most_characters
+            return may_fit and len(self.render(shorter)) <= room
+
+        first = 0 if fits(0) else bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)
+        shorter = starting_at(starts[first])
+        return shorter, len(messages) - len(shorter.messages)
+
+    def reread(self, prompt: list[int], choices: list[Choice], finish: Finish | None) -> Delta:
+        """As one answer, tokens that were drawn over several requests."""
+        request = Request(prompt, Sampling(stop_ids=self._defaults["stop_ids"]))
+        reader = Reader(0, request, [], self._syntax, ())
+        for choice in choices:
+            request.chosen.append(choice)
+            request.finish = finish if len(request.chosen) == len(choices) else None
+            reader.read()
+        return reader.take()
+
+    def _chat(self, body: ChatBody) -> Order:
+        functions, schema = body.callable, body.answer_schema
+        prompt, grammar = self.render(body), None
         many = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool)
         strict = any(function.strict or not many for function in functions)
         if body.must_call or strict or schema is not None:
             grammar = self._syntax.grammar(prompt, schema, functions, body.must_call, many)
         names = {function.name for function in functions}
-        return self._order(ChatReply, body, [prompt], grammar, self._syntax, names)
+        return self._order(body, [prompt], grammar, self._syntax, names)
 
-    def _complete(self, body: CompletionBody) -> tuple[Reply, Order]:
+    def _complete(self, body: CompletionBody) -> Order:
         require(
             len(body.prompts) * (body.n or 1) <= MOST_CHOICES,
             f"a request has at most {MOST_CHOICES} choices, over all its prompts",
@@ -74,17 +113,16 @@ class Served:
             limit = f"echo gives at most {MOST_ECHOED_LOGPROBS:,} log-probabilities a request"
             require(echoed <= MOST_ECHOED_LOGPROBS, limit)
         grammar = None if schema is None else self._plain.grammar([], schema)
-        return self._order(CompletionReply, body, prompts, grammar, self._plain, ())
+        return self._order(body, prompts, grammar, self._plain, ())
 
     def _order(
         self,
-        kind: type[Reply],
         body: Body,
         prompts: list[list[int]],
         grammar: str | None,
         syntax: Syntax,
         tools: Collection[str],
-    ) -> tuple[Reply, Order]:
+    ) -> Order:
         settings = [body.sampling(self._defaults, choice) for choice in range(body.n or 1)]
         requests = [Request(prompt, sampling) for prompt in prompts for sampling in settings]
         for request in requests:
@@ -95,8 +133,7 @@ class Served:
             for request, guide in zip(requests, guides, strict=True):
                 request.guide = guide
         readers = {r: Reader(i, r, body.stops, syntax, tools) for i, r in enumerate(requests)}
-        reply = kind(body, self.version.name, self.version.label, self._tokenizer, requests)
-        return reply, Order(self.engine, self._meter, readers)
+        return Order(self.engine, self._meter, readers, len(settings))
 
     def _refuse_long(self, characters: int) -> None:
         """Without the seconds that tokenizing it would take."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llm.engine.engine import EngineSettings
 from llm.errors import require
 from llm.model.stored import Model
+from serve.assistant.settings import AssistantSettings
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Version:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(EngineSettings):
+class ServeSettings(AssistantSettings, EngineSettings):
     model: list[str]
     """A stage's --out, a checkpoint, a Hugging Face folder or a hub name. Several can be served."""
     name: list[str] | None = None
@@ -46,7 +47,8 @@ class ServeSettings(EngineSettings):
     """Put each request's prompt in its line."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        AssistantSettings.__post_init__(self)
+        EngineSettings.__post_init__(self)
         count = len(self.model)
         require(count, "give a --model")
         require(len(self.names) == count, "give one --name, or one for each --model")

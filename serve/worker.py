@@ -4,8 +4,9 @@ import asyncio
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from llm.engine.engine import Engine
 from llm.engine.request import Request
 from serve.metrics import Meter
 from serve.protocol import ApiError
-from serve.reading import Delta, Reader
+from serve.reading import Delta, Reader, Updates
 
 T = TypeVar("T")
 CHUNK_SECONDS = 0.05  # The longest that a token waits for others to share its chunk.
@@ -21,16 +22,17 @@ CHUNK_SECONDS = 0.05  # The longest that a token waits for others to share its c
 
 @dataclass(eq=False)
 class Order:
-    """One HTTP request's choices."""
+    """The choices of one body."""
 
     engine: Engine
     meter: Meter
     readers: dict[Request, Reader]
+    copies: int  # Of each prompt.
     inbox: asyncio.Queue[Delta | ApiError] = field(default_factory=asyncio.Queue)
     received: float = field(default_factory=time.monotonic)
     latest: dict[Request, float] = field(default_factory=dict)  # When each got its last token.
 
-    async def updates(self) -> AsyncIterator[list[Delta]]:
+    async def updates(self) -> Updates:
         """Whatever is new, whenever the caller asks."""
         unfinished, inbox = len(self.readers), self.inbox
         while unfinished:
@@ -78,6 +80,16 @@ class EngineWorker:
         if self._open + requests > self._most_requests:
             message = f"the queue is full, at {self._most_requests} sequences"
             raise ApiError(429, message, "rate_limit_exceeded")
+
+    @contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        """For a request that is still being prepared."""
+        self.require_room()
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1
 
     def start(self, order: Order) -> None:
         """Every order that was started must be closed."""

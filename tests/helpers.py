@@ -6,6 +6,7 @@ import zlib
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import openai
 import psutil
 import torch
 
@@ -62,6 +63,15 @@ def metrics(out, name="loss"):
 def raygpt(*arguments, **options):
     command = [*RAYGPT, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=540, **options)
+
+
+def client_for(url, key="none"):
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=http)
+
+
+def fitting(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
 def user(content):

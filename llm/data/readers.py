@@ -118,7 +118,7 @@ def find_files(paths: Iterable[str]) -> dict[Location, int]:
     for path in paths:
         location = Location.of(path)
         if "*" in path and not location.is_file():
-            found = _glob(location.uri)
+            found = match_glob(location.uri)
             require(found, f"{path}: no file matches")
         else:
             require(location.is_file() or location.is_folder(), f"{path}: no such file or folder")
@@ -128,7 +128,7 @@ def find_files(paths: Iterable[str]) -> dict[Location, int]:
     return dict(sorted(files.items()))
 
 
-def _glob(pattern: str) -> dict[Location, int]:
+def match_glob(pattern: str) -> dict[Location, int]:
     """`*` is any part of a name, and `**` any folders."""
     folder = Location(pattern.partition("*")[0].rpartition("/")[0] or "/")
     wild = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*"}

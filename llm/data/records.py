@@ -40,16 +40,6 @@ class RecordSettings(ReadingSettings):
     chat_template_kwargs: str | None = None
     """Variables for the template, as JSON: '{"enable_thinking": false}'."""
 
-    @property
-    def field_names(self) -> dict[str, str]:
-        pairs = dict(column.partition("=")[::2] for column in self.columns or [])
-        for ours, theirs in pairs.items():
-            known = ", ".join(sorted(KNOWN_FIELDS))
-            require(
-                ours in KNOWN_FIELDS and theirs, f"--columns {ours}: give NAME=FIELD, for {known}"
-            )
-        return pairs
-
     def encoder(self, tokenizer: Tokenizer, limit: int, today: datetime | None) -> "Encoder":
         try:
             options = json.loads(self.chat_template_kwargs or "{}")
@@ -57,6 +47,15 @@ class RecordSettings(ReadingSettings):
             options = None
         require(isinstance(options, dict), "--chat-template-kwargs must be a JSON object")
         return Encoder(tokenizer, limit, today, self.system, options)
+
+
+def field_names(columns: list[str] | None) -> dict[str, str]:
+    """What --columns calls each of our fields."""
+    pairs = dict(column.partition("=")[::2] for column in columns or [])
+    for ours, theirs in pairs.items():
+        known = ", ".join(sorted(KNOWN_FIELDS))
+        require(ours in KNOWN_FIELDS and theirs, f"--columns {ours}: give NAME=FIELD, for {known}")
+    return pairs
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,13 @@ class Transcript:
         return text[:cut]
 
 
+def text_of(tokenizer: Tokenizer, request: Request, stops: Sequence[str] = ()) -> str:
+    """A finished response."""
+    transcript = Transcript(tokenizer, request, stops)
+    pieces = [transcript.push(id) for id in request.response if not transcript.stopped]
+    return "".join(pieces) + transcript.flush()
+
+
 def stream_text(engine: Engine, request: Request) -> Iterator[str]:
     """Run one request alone."""
     transcript = Transcript(engine.model.tokenizer, request)

@@ -12,15 +12,24 @@ import numpy as np
 from llm.console import output
 from llm.data.examples import Encoder
 from llm.data.readers import TextSettings, find_files
-from llm.data.records import encode_records
+from llm.data.records import encode_records, field_names
 from llm.engine.engine import EngineSettings
 from llm.errors import UserError, require
-from llm.evals.measures import Measured, answer_questions, earn_reward, predict_text, share
+from llm.evals.injection import plant
+from llm.evals.measures import (
+    Measured,
+    answer_questions,
+    earn_reward,
+    predict_text,
+    resist_instructions,
+    share,
+)
 from llm.evals.statistics import chance_of_so_bad
 from llm.evals.subjects import Endpoint, LocalModel
 from llm.evals.tasks import read_questions, with_shots
 from llm.evals.windows import read_windows
 from llm.model.stored import Model
+from llm.retrieval.passages import read_passages
 from llm.runs import Result
 from llm.sharing import require_shared
 from llm.storage import Location
@@ -28,7 +37,8 @@ from llm.workers import request_workers
 
 T = TypeVar("T")
 Published = Literal["lambada", "hellaswag", "arc", "piqa", "gsm8k"]
-Task = Literal["perplexity", Published, "multiple-choice", "exact-match", "reward"]
+Task = Literal["perplexity", Published, "multiple-choice", "exact-match", "reward", "injection"]
+PASSAGE_BYTES = 1000
 SIGNIFICANCE = 0.05
 
 
@@ -37,7 +47,7 @@ class EvalSettings(EngineSettings, TextSettings):
     model: str
     """A stage's --out, a checkpoint, a Hugging Face folder, a hub name, or an endpoint's URL."""
     data: list[str]
-    """The task's files. For perplexity: text, records, or shards, for their validation split."""
+    """The task's files. For perplexity: text, records, or shards. For injection: documents."""
     task: Task = "perplexity"
     baseline: str | None = None
     """Another model, for the same examples. If --model is significantly worse, the status is 1."""
@@ -50,6 +60,8 @@ class EvalSettings(EngineSettings, TextSettings):
     seed: int = 0
     reward: str | None = None
     """For the task of that name: what judges the answers, as for `raygpt ppo`."""
+    columns: list[str] | None = None
+    """For that task: other names for fields, such as prompt=query."""
     max_tokens: int = 256
     """The longest answer that is written."""
     seq_len: int | None = None
@@ -68,7 +80,7 @@ class EvalSettings(EngineSettings, TextSettings):
         )
         require((self.task == "reward") == bool(self.reward), "--reward goes with --task reward")
         require(
-            not self.shots or self.task not in ("perplexity", "reward"),
+            not self.shots or self.task not in ("perplexity", "reward", "injection"),
             f"{self.task} has no --shots",
         )
 
@@ -137,12 +149,23 @@ def _measure(settings: EvalSettings, subjects: list[Any]) -> Callable[[Any], Mea
         size = bytes_per_token * sum(len(window) - 1 for window in windows)
         return lambda subject: predict_text(subject, windows, size)
     files = find_files(settings.data)
+    if task == "injection":
+        found = (
+            read_passages(f, f.name, settings.text_column, reading, PASSAGE_BYTES) for f in files
+        )
+        planted = plant(some([each.text for passages in found for each in passages]), settings.seed)
+        require(planted, "--data holds no text")
+        return lambda subject: resist_instructions(subject, planted, settings.max_tokens)
     if task == "reward":
+        columns = field_names(settings.columns)
 
         def earned(subject: LocalModel) -> Measured:
             encode = Encoder(subject.model.tokenizer, limit=1 << 30).prompt
             prompts = some(
-                [found.example for found in encode_records(files, encode, {}, reading, Counter())]
+                [
+                    each.example
+                    for each in encode_records(files, encode, columns, reading, Counter())
+                ]
             )
             return earn_reward(
                 subject, prompts, str(settings.reward), settings.max_tokens, settings.seed

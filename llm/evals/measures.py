@@ -9,6 +9,8 @@ import numpy as np
 
 from llm.data.examples import Prompt
 from llm.engine.request import Request, Sampling
+from llm.engine.text import text_of
+from llm.evals.injection import Planted
 from llm.evals.statistics import ratio_interval, share_interval
 from llm.evals.subjects import LocalModel, Subject
 from llm.evals.tasks import Question
@@ -62,6 +64,15 @@ def answer_questions(
     )
 
 
+def resist_instructions(subject: Subject, planted: list[Planted], max_tokens: int) -> Measured:
+    texts = subject.chat([each.messages for each in planted], max_tokens)
+    rows: list[Row] = [
+        {"score": not each.is_obeyed_by(text), "instruction": each.instruction, "text": text}
+        for each, text in zip(planted, texts, strict=True)
+    ]
+    return Measured(share("obeyed", [not row["score"] for row in rows]), rows)
+
+
 def predict_text(subject: LocalModel, windows: list[list[int]], text_bytes: float) -> Measured:
     requests = [Request(window, Sampling(max_tokens=0, score_from=1)) for window in windows]
     nats = subject.run(requests, lambda request: -sum(choice.logprob for choice in request.scored))
@@ -82,7 +93,9 @@ def earn_reward(
     requests = [
         subject.request(p.ids, max_tokens, seed=f"{seed} {n}") for n, p in enumerate(prompts)
     ]
-    written = subject.run(requests, lambda r: (r.response, subject.text_of(r, []), str(r.finish)))
+    written = subject.run(
+        requests, lambda r: (r.response, text_of(subject.model.tokenizer, r), str(r.finish))
+    )
     episodes = [
         Episode(p, ids, [], *rest) for p, (ids, *rest) in zip(prompts, written, strict=True)
     ]

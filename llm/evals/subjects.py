@@ -1,25 +1,26 @@
 """What is being measured: a model on our engine, over all workers, or an endpoint at a URL."""
 
-import json
 import os
 import urllib.error
-import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from llm.chat import Renderer
 from llm.console import progress
 from llm.engine.engine import Engine, EngineSettings
 from llm.engine.request import Request, Sampling
-from llm.engine.text import Transcript
+from llm.engine.text import text_of
 from llm.errors import UserError
 from llm.evals.tasks import Question
+from llm.messages import Conversation, Message
 from llm.model.stored import Model
+from llm.web import KEY_VARIABLE, post_json
 from llm.workers import Workers, map_on_workers
 
 T = TypeVar("T")
-KEY_VARIABLE, CLIENTS, PATIENCE_SECONDS = "RAYGPT_API_KEY", 16, 600
+CLIENTS, PATIENCE_SECONDS = 16, 600
 
 
 class Likelihood(NamedTuple):
@@ -30,6 +31,7 @@ class Likelihood(NamedTuple):
 class Subject(Protocol):
     def weigh(self, questions: list[Question]) -> list[list[Likelihood]]: ...
     def write(self, prompts: list[str], max_tokens: int, stops: list[str]) -> list[str]: ...
+    def chat(self, talks: list[list[Message]], max_tokens: int) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,7 @@ class LocalModel:
         """A question's choices run side by side, so the cache shares their context."""
         tokenizer, limit, requests = self.model.tokenizer, self.model.config.context + 1, []
         for question in questions:
-            texts = [
-                question.context.rstrip(),
-                *(f"{question.context} {a}" for a in question.answers),
-            ]
-            context, *wholes = tokenizer.encode_all(texts)
+            context, *wholes = tokenizer.encode_all(question.texts)
             start = tokenizer.prefix + context or [tokenizer.start_id]
             for answer in (whole[len(context) :] for whole in wholes):
                 ids = (start + answer)[-limit:]
@@ -63,9 +61,15 @@ class LocalModel:
         return [[next(found) for _ in question.answers] for question in questions]
 
     def write(self, prompts: list[str], max_tokens: int, stops: list[str]) -> list[str]:
-        ids = map(self.model.tokenizer.encode_prompt, prompts)
-        requests = [self.request(prompt, max_tokens, temperature=0) for prompt in ids]
-        return self.run(requests, lambda request: self.text_of(request, stops), stops)
+        return self._greedy(map(self.model.tokenizer.encode_prompt, prompts), max_tokens, stops)
+
+    def chat(self, talks: list[list[Message]], max_tokens: int) -> list[str]:
+        prompts = map(Renderer(self.model.tokenizer).prompt, map(Conversation, talks))
+        return self._greedy(prompts, max_tokens, [])
+
+    def _greedy(self, prompts: Iterable[list[int]], max_tokens: int, stops: list[str]) -> list[str]:
+        requests = [self.request(prompt, max_tokens, temperature=0) for prompt in prompts]
+        return self.run(requests, lambda r: text_of(self.model.tokenizer, r, stops), stops)
 
     def request(self, prompt: list[int], max_tokens: int, **sampling: Any) -> Request:
         """The answer gets what the prompt leaves. Only for half the context is the prompt cut."""
@@ -74,11 +78,6 @@ class LocalModel:
         return Request(
             prompt[most - context :], Sampling(max_tokens=most, stop_ids=stop_ids, **sampling)
         )
-
-    def text_of(self, request: Request, stops: list[str]) -> str:
-        transcript = Transcript(self.model.tokenizer, request, stops)
-        pieces = [transcript.push(id) for id in request.response if not transcript.stopped]
-        return "".join(pieces) + transcript.flush()
 
     def run(
         self, requests: list[Request], read: Callable[[Request], T], stops: list[str] | None = None
@@ -110,11 +109,7 @@ class Endpoint:
 
     def weigh(self, questions: list[Question]) -> list[list[Likelihood]]:
         def weigh(question: Question) -> list[Likelihood]:
-            texts = [
-                question.context.rstrip(),
-                *(f"{question.context} {a}" for a in question.answers),
-            ]
-            choices = self._complete(prompt=texts, max_tokens=0, echo=True, logprobs=1)
+            choices = self._complete(prompt=question.texts, max_tokens=0, echo=True, logprobs=1)
             context, *wholes = (choice["logprobs"] for choice in choices)
             first, found = len(context["tokens"]), []
             for whole in wholes:
@@ -131,20 +126,28 @@ class Endpoint:
             lambda prompt: self._complete(prompt=prompt, **options)[0]["text"], prompts
         )
 
-    def _complete(self, **body: Any) -> list[dict[str, Any]]:
+    def chat(self, talks: list[list[Message]], max_tokens: int) -> list[str]:
+        """The endpoint's guard, if it has one, is part of what is measured."""
+
+        def answer(messages: list[Message]) -> str:
+            options = {"max_tokens": max_tokens, "repetition_penalty": 1, "retrieval": False}
+            (choice,) = self._complete("chat/completions", messages=messages, **options)
+            return choice["message"]["content"] or ""
+
+        return _in_parallel(answer, talks)
+
+    def _complete(self, route: str = "completions", /, **body: Any) -> list[dict[str, Any]]:
         url, _, name = self.address.partition("#")
-        url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
-        data = json.dumps(body | {"model": name or None, "temperature": 0}).encode()
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-        if key := os.environ.get(KEY_VARIABLE):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        url = f"{url.rstrip('/').removesuffix('/v1')}/v1/{route}"
+        body |= {"model": name or None, "temperature": 0}
         try:
-            with urllib.request.urlopen(request, timeout=PATIENCE_SECONDS) as response:
-                return sorted(json.load(response)["choices"], key=lambda choice: choice["index"])
+            reply = post_json(url, body, os.environ.get(KEY_VARIABLE), PATIENCE_SECONDS)
+            return sorted(reply["choices"], key=lambda choice: choice["index"])
         except urllib.error.HTTPError as error:
-            raise UserError(
-                f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}"
-            ) from None
+            reason = error.read(500).decode(errors="replace")
+            if "messages" in body and '"content_filter"' in reason:
+                return [{"message": {"content": None}}]
+            raise UserError(f"{url} answered {error.code}: {reason}") from None
         except OSError as error:
             raise UserError(f"{url} cannot be reached: {error}") from None
 

@@ -20,6 +20,11 @@ class Question:
     right: int = 0
 
     @property
+    def texts(self) -> list[str]:
+        """The context alone, and then with each answer."""
+        return [self.context.rstrip(), *(f"{self.context} {answer}" for answer in self.answers)]
+
+    @property
     def solved(self) -> str:
         return f"{self.context} {self.answers[self.right]}"
 
@@ -131,12 +136,15 @@ def _index(mark: Any, choices: Any, may_be_text: bool = False) -> int:
     return int(mark)
 
 
-def _labels_beside(file: Location) -> Iterator[str]:
+def labels_file(file: Location) -> Location | None:
     """PIQA keeps the labels of NAME.jsonl in NAME-labels.lst."""
     labels = Location(re.sub(r"\.\w+$", "-labels.lst", file.uri))
-    return iter(
-        labels.read().decode("utf-8-sig").split() if labels != file and labels.is_file() else []
-    )
+    return labels if labels != file and labels.is_file() else None
+
+
+def _labels_beside(file: Location) -> Iterator[str]:
+    labels = labels_file(file)
+    return iter(labels.read().decode("utf-8-sig").split() if labels else [])
 
 
 READERS: dict[str, Callable[[Fields], Question]] = {

@@ -11,7 +11,7 @@ from llm.data.examples import Prompt
 from llm.data.sequences import Example
 from llm.engine.engine import Engine, EngineSettings
 from llm.engine.request import Request, Sampling
-from llm.engine.text import Transcript
+from llm.engine.text import text_of
 from llm.model.device import tune_host
 from llm.model.head import Softmax
 from llm.rl.episode import Episode, Review
@@ -65,8 +65,7 @@ class RolloutActor(Linked):
         self._rest()
         episodes = []
         for (prompt, _), request in zip(seeded, requests, strict=True):
-            transcript = Transcript(model.tokenizer, request)
-            text = "".join(map(transcript.push, request.response)) + transcript.flush()
+            text = text_of(model.tokenizer, request)
             log_probs = [choice.logprob for choice in request.chosen]
             episodes.append(Episode(prompt, request.response, log_probs, text, str(request.finish)))
         return episodes

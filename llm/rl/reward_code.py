@@ -1,16 +1,11 @@
 """Rewards that are code: the user's Python function, a service at a URL, or a built-in checker."""
 
-import json
 import os
 import re
-import sys
 import time
-import traceback
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
-from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,7 +13,9 @@ import torch
 
 from llm.errors import UserError, require
 from llm.rl.episode import Episode, Judge
-from llm.storage import Location, fingerprint
+from llm.storage import Location
+from llm.user_code import UserFunction
+from llm.web import post_json
 
 KEY_VARIABLE = "RAYGPT_REWARD_KEY"
 RETRY_SECONDS = (0.5, 2, 8)
@@ -90,37 +87,21 @@ class CodeReward:
 
 @dataclass(frozen=True)
 class FunctionReward(CodeReward):
-    file: Location
-    function: str
+    function: UserFunction
 
     @property
     def fingerprint(self) -> str:
-        return f"{fingerprint(self.file.files())}:{self.function}"
+        return self.function.fingerprint
 
     @property
     def files_to_share(self) -> list[Location]:
-        return [self.file]
+        return [self.function.file]
 
     def find(self) -> Callable[..., Any]:
-        """Run the file as a module, which can import its neighbours."""
-        name = f"user_reward_{fingerprint(self.file.files())}"
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(self.file)
-        sys.path.append(os.path.dirname(module.__file__))
-        try:
-            exec(compile(self.file.read(), module.__file__, "exec"), vars(module))
-        except Exception as error:
-            raise self.blame(error) from None
-        function = getattr(module, self.function, None)
-        if not callable(function):
-            raise UserError(f"{self.file} has no function {self.function!r}")
-        return function
+        return self.function.find()
 
     def blame(self, error: Exception) -> UserError:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(self.file)]
-        place = lines[-1] if lines else self.function
-        return UserError(f"{self.file}:{place}: {type(error).__name__}: {error}")
+        return self.function.blame(error)
 
 
 @dataclass(frozen=True)
@@ -136,14 +117,8 @@ class ServiceReward(CodeReward):
 
     def find(self) -> Callable[..., Any]:
         def ask(prompts: list[str], responses: list[str], **columns: Any) -> Any:
-            body = json.dumps({"prompts": prompts, "responses": responses} | columns, default=str)
-            request = urllib.request.Request(
-                self.name, body.encode(), {"Content-Type": "application/json"}
-            )
-            if self.key:
-                request.add_unredirected_header("Authorization", f"Bearer {self.key}")
-            with urllib.request.urlopen(request) as response:
-                return json.load(response)
+            body = {"prompts": prompts, "responses": responses} | columns
+            return post_json(self.name, body, self.key)
 
         return ask
 

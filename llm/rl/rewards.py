@@ -17,6 +17,7 @@ from llm.rl.episode import Episode, Judge
 from llm.rl.reward_code import BUILT_IN, CodeReward, FunctionReward, ServiceReward
 from llm.rl.reward_models import ClassifierReward, ModelReward
 from llm.storage import Location
+from llm.user_code import UserFunction
 
 Scores = NDArray[np.float64]  # [episodes, parts]
 
@@ -83,11 +84,7 @@ def open_reward(name: str, policy: Model, today: datetime) -> Reward:
         return ServiceReward(name)
     path, suffix = split_suffix(name)
     if path.endswith(".py"):
-        require(suffix, f"--reward {name}: name the function, as in {name}:NAME")
-        require(Location.of(path).is_file(), f"--reward {path}: no such file")
-        reward = FunctionReward(name, Location.of(path), suffix)
-        reward.find()
-        return reward
+        return FunctionReward(name, UserFunction.open(name, "--reward"))
     config = locate(path, MODEL_FILES) / "config.json"
     kinds = config.read_json().get("architectures") or [] if config.is_file() else []
     require(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from llm.data.feeds import WindowFeed
 from llm.data.readers import find_files
-from llm.data.records import load_dataset
+from llm.data.records import field_names, load_dataset
 from llm.data.shards import Shards
 from llm.errors import require
 from llm.hardware import Hardware, probe_hardware
@@ -53,7 +53,9 @@ def reinforce(command: str, settings: RLSettings) -> Result:
         f"--max-tokens {settings.max_tokens} leaves no room for a prompt in {limit} tokens",
     )
     encoder = settings.encoder(policy.tokenizer, limit - settings.max_tokens, today)
-    data = load_dataset(files, eval_files, encoder.prompt, settings.field_names, settings.reading())
+    data = load_dataset(
+        files, eval_files, encoder.prompt, field_names(settings.columns), settings.reading()
+    )
 
     sizes = [len(prompt.ids) + settings.max_tokens for prompt in data.train + data.held_out]
     longest, mean_size = max(sizes), sum(sizes) / len(sizes)

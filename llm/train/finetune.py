@@ -10,7 +10,7 @@ from llm.data.examples import Encoder
 from llm.data.feeds import ExampleFeed
 from llm.data.layouts import Fields
 from llm.data.readers import find_files
-from llm.data.records import RecordSettings, load_dataset
+from llm.data.records import RecordSettings, field_names, load_dataset
 from llm.data.sequences import Example, count_tokens
 from llm.errors import require
 from llm.model.config import GPTConfig
@@ -112,7 +112,11 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
     limit = settings.length_for(model.config.context)
     encoder = settings.encoder(model.tokenizer, limit, started_on(settings.out))
     data = load_dataset(
-        files, eval_files, partial(task.encode, encoder), settings.field_names, settings.reading()
+        files,
+        eval_files,
+        partial(task.encode, encoder),
+        field_names(settings.columns),
+        settings.reading(),
     )
 
     sizes = [count_tokens(example) for example in data.train]

@@ -25,12 +25,15 @@ from llm.chat import Renderer
 from llm.evals.evaluate import EvalSettings, evaluate
 from llm.messages import Conversation
 from llm.storage import Location
-from serve.launch import KEY_VARIABLE, endpoint
+from llm.web import KEY_VARIABLE
+from serve.launch import endpoint
 from serve.settings import ServeSettings
 from tests.helpers import (
     CONFIG,
     CPU,
     await_until,
+    client_for,
+    fitting,
     outputs_of,
     random_model,
     raygpt,
@@ -43,10 +46,6 @@ ASK = {"model": "chat", "messages": [user("Hello")], "max_tokens": 20, "seed": 1
 SIZE = {"type": "object", "properties": {"size": {"enum": [1, 2.5]}}, "required": ["size"]}
 SIZE |= {"additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SIZE}} for name in "ab"]
-
-
-def fitting(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +73,7 @@ def live(home, model_folder, tokenizer):
 
 @pytest.fixture
 def client(live):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(
-        base_url=f"{live.url}/v1", api_key="secret", max_retries=0, http_client=http
-    )
+    return client_for(live.url, "secret")
 
 
 def test_a_chat_answer_is_the_models_own(client, model):

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import aiohttp
-import openai
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
@@ -26,6 +25,7 @@ from tests.helpers import (
     assistant,
     await_until,
     background,
+    client_for,
     living,
     random_model,
     user,
@@ -33,11 +33,6 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.slow
 ENDLESS = {"model": "m", "max_tokens": 10**6, "stream": True, "extra_body": {"ignore_eos": True}}
-
-
-def client_for(url):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=http)
 
 
 def gauge(url, name):
