@@ -23,7 +23,7 @@ PEERS = {
     "trl-1.12.0": [*TRANSFORMERS, "trl==1.12.0"],
     "trl-1.21.0": [*TRANSFORMERS, "trl==1.21.0"],
     "lm-eval": [*TRANSFORMERS, "lm-eval[api]==0.4.13"],
-    "datatrove": ["datatrove[processing]==0.10.1", "orjson", "spacy"],
+    "datatrove": ["datatrove[processing]==0.10.1", "orjson", "spacy", "tokenizers==0.23.3"],
 }
 
 

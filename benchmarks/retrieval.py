@@ -18,6 +18,7 @@ INDEXED, TOP = 400, 5  # The other questions' passages are left out.
 
 def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
     records = json.loads((data / "pref_qa_feedback/dev_feedback.json").read_text())
+    records = [record for record in records if record["passages"]]
     known = [{" ".join(parts[1:]) for parts in record["passages"]} for record in records]
     texts = sorted(set.union(*known[:INDEXED]))
     file = write_records(scratch / "passages.jsonl", ({"text": text} for text in texts))
@@ -52,6 +53,6 @@ def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
                 "nothing_for_indexed": silent(range(INDEXED), least),
                 "nothing_for_others": silent(range(INDEXED, len(records)), least),
             }
-            for least in sorted({0.3, 0.4, default, 0.5})
+            for least in sorted({0.3, default, 0.5})
         },
     }

@@ -19,6 +19,18 @@ NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 # No text can hold these digits, so they tell our markup from anything that a user wrote.
 SECRET = str(10**30 + secrets.randbelow(10**30))
 HIDDEN = re.compile(rf"{SECRET}0(\d{{7}})")
+# The usual rules for cutting text into words, by the names that llama.cpp has for them.
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s"
+    r"| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+WORD_RULES = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS % (r"\p{L}", "{1,3}", r"\p{L}"),): "llama-bpe",
+    (_WORDS % (r"\p{L}", "", r"\p{L}"),): "qwen2",
+    (_WORDS % (r"[\p{L}\p{M}]", "", r"\p{L}\p{M}"),): "qwen35",
+}
 
 
 @dataclass(frozen=True)
@@ -146,6 +158,25 @@ class Tokenizer:
         """Equal for tokenizers that give plain text the same ids."""
         parts = [self._parts[name] for name in ("normalizer", "pre_tokenizer", "model")]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+    @cached_property
+    def word_rule(self) -> str | None:
+        """Its name, if it is a usual one."""
+        first = self._parts["pre_tokenizer"] or {}
+        steps = [
+            step for step in first.get("pretokenizers", [first]) if step.get("use_regex", True)
+        ]
+        rule = tuple(step.get("pattern", {}).get("Regex", step.get("type")) for step in steps)
+        isolates = all(
+            step.get("behavior", "Isolated") == "Isolated" or step["invert"] for step in steps
+        )
+        return WORD_RULES.get(rule) if isolates else None
+
+    @cached_property
+    def encodes_words_alone(self) -> bool:
+        """Whether a word's ids are the same wherever it stands."""
+        plain = self._parts["normalizer"] in (None, {"type": "NFC"})
+        return bool(self.word_rule and plain and not self._parts["model"].get("dropout"))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

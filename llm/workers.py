@@ -147,8 +147,9 @@ def map_on_workers(
 
     count = min(await_room(workers), most or workers.most)
     options = {"num_cpus": workers.threads, "num_gpus": int(workers.gpu), "max_calls": 1}
-    task = ray.remote(**options)(lambda index: work(index, count))
-    return gather([task.remote(index) for index in range(count)])
+    task = ray.remote(**options)(lambda work, index: work(index, count))
+    stored = ray.put(work)  # As part of a function, what it holds would be limited to 100 MB.
+    return gather([task.remote(stored, index) for index in range(count)])
 
 
 def await_until(ready: Callable[[], bool], what: Callable[[], str]) -> None:

@@ -102,8 +102,8 @@ class Exchange(Response):
     async def _answer(self, respond: Callable[[Response], Awaitable[None]]) -> None:
         service, line = self._service, self._line
         service.authorise(self._http)
-        service.worker.require_room()
         body = await read_body(self._http, self._kind)
+        service.worker.require_room()
         served = service.find(body)
         line["version"] = served.version.label
         if service.settings.log_prompts:

@@ -56,7 +56,7 @@ class Served:
             f"the chat template of {self.version.name} has no tool calls in a syntax that we read",
         )
         conversation = self.conversation(body)
-        self._refuse_long(conversation.characters)
+        self.refuse_long(conversation.characters)
         return self._renderer.prompt(conversation)
 
     def shorten(self, body: ChatBody) -> tuple[ChatBody, int]:
@@ -105,7 +105,7 @@ class Served:
             len(body.prompts) * (body.n or 1) <= MOST_CHOICES,
             f"a request has at most {MOST_CHOICES} choices, over all its prompts",
         )
-        self._refuse_long(max(map(len, body.prompts)))
+        self.refuse_long(max(map(len, body.prompts)))
         encode, schema = self._tokenizer.encode_prompt, body.answer_schema
         prompts = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompts]
         if body.echo and body.logprobs is not None:
@@ -135,7 +135,7 @@ class Served:
         readers = {r: Reader(i, r, body.stops, syntax, tools) for i, r in enumerate(requests)}
         return Order(self.engine, self._meter, readers, len(settings))
 
-    def _refuse_long(self, characters: int) -> None:
+    def refuse_long(self, characters: int) -> None:
         """Without the seconds that tokenizing it would take."""
         require(
             characters <= self._most_characters,

@@ -84,7 +84,6 @@ class EngineWorker:
     @contextmanager
     def place_in_queue(self) -> Iterator[None]:
         """For a request that is still being prepared."""
-        self.require_room()
         self._open += 1
         try:
             yield
@@ -114,7 +113,8 @@ class EngineWorker:
 
     def _work(self) -> None:
         while True:
-            while not (self._orders and self._errands.empty()):
+            # Only those that wait already, or a stream of errands would starve the engines.
+            for _ in range(self._errands.qsize() or not self._orders):
                 self._errands.get()()
             for engine in {order.engine for order in self._orders.values()}:
                 try:

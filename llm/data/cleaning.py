@@ -1,5 +1,6 @@
 """What is masked in a document, and why one is dropped."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -34,9 +35,13 @@ KEY_STARTS = (
 KEY = rf"(?<![\w-])(?:{'|'.join(KEY_STARTS)})(?=[\w-]*\d|[A-Z]{{16}})(?=[\w-]*[A-Z])[\w-]{{16,}}"
 PRIVATE_KEY = r"(?<=PRIVATE KEY-----)(?:\\n|\s)+[\w+/=\s\\:,-]{64,8192}?(?=-----END)"
 MASKS = {
-    "e-mail address": (("@",), re.compile(EMAIL, re.ASCII | re.IGNORECASE), "name@example.com"),
-    "key": (KEY_STARTS, re.compile(KEY, re.ASCII), "REDACTED"),
-    "private key": (("PRIVATE KEY",), re.compile(PRIVATE_KEY), " REDACTED "),
+    "e-mail address": (
+        re.compile(r"@\w"),
+        re.compile(EMAIL, re.ASCII | re.IGNORECASE),
+        "name@example.com",
+    ),
+    "key": (re.compile("|".join(KEY_STARTS)), re.compile(KEY, re.ASCII), "REDACTED"),
+    "private key": (re.compile("PRIVATE KEY"), re.compile(PRIVATE_KEY), " REDACTED "),
 }
 STOP_WORDS = "the be to of and that have with"
 # Gopher's limits on the share of characters in the commonest n-gram, and in repeated ones.
@@ -47,8 +52,8 @@ REPEATED = {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.10}
 def mask(text: str) -> tuple[str, dict[str, int]]:
     """The text without its secrets, and how many of each kind there were."""
     counts = {}
-    for kind, (cues, pattern, stand_in) in MASKS.items():
-        if any(cue in text for cue in cues):
+    for kind, (cue, pattern, stand_in) in MASKS.items():
+        if cue.search(text):
             text, counts[kind] = pattern.subn(stand_in, text)
     return text, counts
 
@@ -123,19 +128,21 @@ def _english_tests(
     yield "mostly bullets", sum(line[0] in "•-*" for line in lines) > 0.9 * len(lines)
     yield "lines trail off", sum(line.endswith(("...", "…")) for line in lines) > 0.3 * len(lines)
     yield "few words with letters", words.lettered < 0.8 * count
-    yield (
-        "few common words",
-        (words.hashes[:, None] == Words.of(STOP_WORDS).hashes).any(0).sum() < 2,
-    )
+    yield "few common words", (_stop_words()[:, None] == words.hashes).any(1).sum() < 2
     yield "placeholder text", "orem ipsum" in text
     yield "braces", "{" in text
-    for kind, parts in {"lines": lines, "paragraphs": re.split(r"\n{2,}", text.strip())}.items():
+    for kind, parts in {"lines": lines, "paragraphs": re.split(r"\n\n+", text.strip())}.items():
         distinct = set(parts)
         again = sum(map(len, parts)) - sum(map(len, distinct))
         yield f"repeated {kind}", len(distinct) < 0.7 * len(parts) or again > 0.2 * len(text)
     for n, limit in (COMMONEST | REPEATED).items():
         found = repetition(words.hashes, words.lengths, n)[n in REPEATED]
         yield "repeated phrases", found > limit * characters
+
+
+@functools.cache
+def _stop_words() -> Hashes:
+    return Words.of(STOP_WORDS).hashes
 
 
 def _phrase(line: str) -> str:

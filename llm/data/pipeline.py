@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from llm import cluster
 from llm.errors import UserError
 
 T = TypeVar("T")
@@ -39,7 +40,9 @@ def map_in_order(
     numbers = ray.data.from_items([{"id": n} for n in range(count)], override_num_blocks=count)
     # Readers take no CPU, or they would wait for ever on nodes whose workers hold them all.
     reader = {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=1)}
-    dataset = numbers.map(run, **(reader if ahead_bytes else {"num_cpus": 1}))
+    # An embedded Ray has spare logical CPUs, and each more process would take seconds to start.
+    most = ray.data.TaskPoolStrategy(size=cluster.cores() if cluster.is_embedded() else None)
+    dataset = numbers.map(run, **(reader if ahead_bytes else {"num_cpus": 1, "compute": most}))
     options = dataset.context.execution_options
     options.preserve_order = True
     if ahead_bytes:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from llm.data.bulk import encode_in_bulk
 from llm.data.readers import Document
 from llm.errors import require
 from llm.storage import Location, fingerprint
@@ -51,12 +52,12 @@ def write_shard(
         (a.source, a.line, a.offset + len(a.text)) == b[1:]
         for a, b in itertools.pairwise(documents)
     ]
-    encoded = (ids for batch in _batches(texts) for ids in tokenizer.encode_all(batch))
-    rows = [
-        np.array(ids if more else [*ids, tokenizer.eos_id], dtype)
-        for ids, more in zip(encoded, [*goes_on, False], strict=True)
-    ]
-    ends, tokens = np.cumsum([0, *map(len, rows)]), np.concatenate(rows)
+    ids, lengths = map(
+        np.concatenate, zip(*(encode_in_bulk(tokenizer, b) for b in _batches(texts)), strict=True)
+    )
+    closed = ~np.array([*goes_on, False])
+    tokens = np.insert(ids.astype(dtype), lengths.cumsum()[closed], tokenizer.eos_id)
+    ends = np.append(0, (lengths + closed).cumsum())
     columns = {"source": pa.array(sources).dictionary_encode(), "line": lines, "offset": offsets}
     batch = pa.record_batch({"tokens": pa.ListArray.from_arrays(ends, tokens)} | columns)
     sink = pa.BufferOutputStream()
@@ -68,7 +69,7 @@ def write_shard(
     file = f"{split}-{name}.arrow"
     (folder / file).write(data)
     (folder / f"{file}.sums").write(checksums)
-    sizes = len(rows) - sum(goes_on), len(tokens), sum(len(text.encode()) for text in texts)
+    sizes = int(closed.sum()), len(tokens), sum(len(text.encode()) for text in texts)
     place = values.address - data.address
     return Shard(file, split, *sizes, dtype, place, hashlib.sha256(checksums).hexdigest()), np.diff(
         ends
@@ -76,7 +77,7 @@ def write_shard(
 
 
 def _batches(texts: tuple[str, ...]) -> Iterator[list[str]]:
-    """About 4 MB at a time, as ids take far more room in the tokenizer and in Python's lists."""
+    """About 4 MB at a time, as the tokenizer's own records take far more room than the text."""
     sizes = np.cumsum([len(text) for text in texts]) >> 22
     for _, run in itertools.groupby(zip(sizes.tolist(), texts, strict=True), lambda pair: pair[0]):
         yield [text for _, text in run]

@@ -22,7 +22,9 @@ class Tally:
     examples: dict[str, list[str]] = field(default_factory=dict)
 
     def drop(self, reason: str, example: str) -> None:
-        self.add({"dropped": {reason: 1}, "examples": {reason: [example]}})
+        self.dropped[reason] += 1
+        if len(shown := self.examples.setdefault(reason, [])) < EXAMPLES:
+            shown.append(example)
 
     def keep(self, lengths: NDArray[np.int64]) -> None:
         self.lengths.update(map(str, (1 << np.frexp(lengths - 1)[1]).tolist()))

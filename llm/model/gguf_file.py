@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm.errors import UserError, require
+from llm.errors import require
 from llm.model.config import GPTConfig
 from llm.model.gpt import parameter_shapes, rotary_frequencies
 from llm.model.stored import Model
@@ -35,18 +35,6 @@ NAMES = {
     "mlp_norm": "ffn_norm",
     "up": "ffn_up",
     "down": "ffn_down",
-}
-# llama.cpp cannot be given a rule for cutting text into words, only the name of one that it has.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s"
-    r"| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-WORD_RULES = {
-    ("ByteLevel",): "gpt-2",
-    ("Digits", "ByteLevel"): "smollm",
-    (_WORDS % (r"\p{L}", "{1,3}", r"\p{L}"),): "llama-bpe",
-    (_WORDS % (r"\p{L}", "", r"\p{L}"),): "qwen2",
-    (_WORDS % (r"[\p{L}\p{M}]", "", r"\p{L}\p{M}"),): "qwen35",
 }
 
 
@@ -131,7 +119,8 @@ def _add_tokenizer(writer: Any, model: Model) -> None:
         writer.add_token_scores([ranks.get(token, -1e9) for token, _ in rows])
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_word_rule(definition["pre_tokenizer"] or {}))
+        require(tokenizer.word_rule, "llama.cpp has no rule that cuts words as this tokenizer does")
+        writer.add_tokenizer_pre(str(tokenizer.word_rule))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_add_bos_token(bool(tokenizer.prefix))
@@ -139,12 +128,3 @@ def _add_tokenizer(writer: Any, model: Model) -> None:
     writer.add_eot_token_id(model.stop_ids[0])
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
-
-
-def _word_rule(pre_tokenizer: dict[str, Any]) -> str:
-    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
-    cutting = [step for step in steps if step.get("use_regex", True)]
-    rule = tuple(step.get("pattern", {}).get("Regex", step.get("type")) for step in cutting)
-    if rule not in WORD_RULES:
-        raise UserError("llama.cpp has no rule that cuts words as this tokenizer does")
-    return WORD_RULES[rule]

@@ -1,6 +1,7 @@
 """Classifiers and encoders of any layout, which `transformers` runs."""
 
 import importlib.util
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -74,10 +75,17 @@ class Loaded:
         most = self.tokenizer.model_max_length
         self.limit: int = min(most, getattr(self.model.config, "max_position_embeddings", most))
         pads = self.tokenizer.pad_token_id, getattr(self.model.config, "pad_token_id", None)
-        self._pads = None not in pads
+        self._pads, self._encoding = None not in pads, threading.Lock()
+
+    @property
+    def has_rival_labels(self) -> bool:
+        """Whether their probabilities add up to 1."""
+        config = self.model.config
+        return config.num_labels > 1 and config.problem_type != "multi_label_classification"
 
     def encode(self, texts: list[str], **options: Any) -> list[Encoded]:
-        columns = self.tokenizer(texts, verbose=False, **options)
+        with self._encoding:  # A call changes the tokenizer's own settings.
+            columns = self.tokenizer(texts, verbose=False, **options)
         names = self.tokenizer.model_input_names
         rows = zip(*(columns[name] for name in names), strict=True)
         return [dict(zip(names, row, strict=True)) for row in rows]
@@ -92,7 +100,7 @@ class Loaded:
     def log_odds(self, inputs: list[Encoded], labels: list[int]) -> Tensor:
         """Of each of some labels: [inputs, labels]."""
         logits = self.logits(inputs)
-        if logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification":
+        if not self.has_rival_labels:
             return logits[:, labels]
         rivals = [logits.index_fill(1, torch.tensor(label), -torch.inf) for label in labels]
         return logits[:, labels] - torch.stack(rivals, 1).logsumexp(2)

@@ -19,6 +19,11 @@ CREATE VIRTUAL TABLE words USING fts5 (
 """
 IDEOGRAPH = re.compile("[" + "".join(f"{chr(a)}-{chr(b)}" for a, b in UNSPACED) + "]")
 MOST_WORDS = 64  # Of a query.
+# English words that say nothing of a subject. Documents seldom ask, so some would seem rare.
+POINTERS = {"it", "its", "that", "this", "they", "them", "their", "those", "these", "he", "she"}
+FILLERS = POINTERS | {"who", "what", "when", "where", "which", "why", "how", "i", "me", "my", "you"}
+FILLERS |= {"a", "an", "the", "is", "are", "was", "were", "do", "does", "did", "can", "should", "s"}
+FILLERS |= {"and", "or", "of", "to", "in", "on", "for", "about", "tell", "more", "please", "so"}
 
 
 def build(passages: Iterable[Passage]) -> bytes:
@@ -46,9 +51,8 @@ class Keywords:
 
     def weigh(self, query: str) -> dict[str, float]:
         """The query's words, quoted for FTS5, each with its inverse document frequency."""
-        words = "".join(c if unicodedata.category(c)[0] in "LNM" else " " for c in _spaced(query))
         weights = {}
-        for word in list(dict.fromkeys(words.lower().split()))[-MOST_WORDS:]:
+        for word in [word for word in words_of(query) if word not in FILLERS][-MOST_WORDS:]:
             ((found,),) = self._ask("SELECT count(*) FROM words(?)", f'"{word}"')
             weights[f'"{word}"'] = math.log((self._count + 1) / (found + 0.5))
         return weights
@@ -67,6 +71,17 @@ class Keywords:
     def _ask(self, sql: str, *values: str | int) -> list[Any]:
         with self._lock:
             return self._database.execute(sql, values).fetchall()
+
+
+def words_of(query: str) -> list[str]:
+    letters = (c if unicodedata.category(c)[0] in "LNM" else " " for c in _spaced(query))
+    return list(dict.fromkeys("".join(letters).lower().split()))
+
+
+def follows_on(question: str) -> bool:
+    """Whether its subject seems to lie in an earlier question."""
+    words = set(words_of(question))
+    return words <= FILLERS or bool(words & POINTERS)
 
 
 def _spaced(text: str) -> str:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llm.data.readers import RECORD_FORMATS, Reading, file_format, read_documents
 from llm.storage import Location
 
+NOTHING_FOUND = "I found nothing about that in the documents."
 # The best first: before a heading, and after a paragraph, a sentence, a line or a word.
 BREAKS = [re.compile(each) for each in (r"\n(?=#+ )", r"\n\s*\n", r"[.!?]\s|。", r"\n", r"\s")]
 
@@ -15,6 +16,11 @@ class Passage(NamedTuple):
     text: str
     source: str
     line: int  # Where it starts in a text file, or else that of its record.
+
+
+def as_sources(passages: list[Passage], first: int) -> list[dict[str, Any]]:
+    """As a reply lists them. The one with index 0 is cited as [1]."""
+    return [{"index": index, **passage._asdict()} for index, passage in enumerate(passages, first)]
 
 
 def read_passages(

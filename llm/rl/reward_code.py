@@ -60,7 +60,7 @@ class CodeReward:
     def blame(self, error: Exception) -> UserError:
         return UserError(f"{self.name}: {type(error).__name__}: {error}")
 
-    def load(self, dtype: torch.dtype, budget: int) -> Judge:
+    def load(self, dtype: torch.dtype, budget: int, stays: bool = False) -> Judge:
         function = self.find()
 
         def judge(episodes: list[Episode]) -> list[float]:

@@ -36,8 +36,8 @@ class ModelReward:
         same_ids = ours.fingerprint == theirs.fingerprint and ours.added == theirs.added
         return same_ids and ours.chat_template == theirs.chat_template
 
-    def load(self, dtype: torch.dtype, budget: int) -> Judge:
-        scorer = Frozen(self.model, dtype)
+    def load(self, dtype: torch.dtype, budget: int, stays: bool = False) -> Judge:
+        scorer = Frozen(self.model, dtype, stays=stays)
         context, same_ids = self.model.config.context, self.reads_policy_ids
         encoder = Encoder(self.model.tokenizer, context, self.today)
 
@@ -80,7 +80,7 @@ class ClassifierReward:
     def files_to_share(self) -> list[Location]:
         return self.source.files_to_share
 
-    def load(self, dtype: torch.dtype, budget: int) -> Judge:
+    def load(self, dtype: torch.dtype, budget: int, stays: bool = False) -> Judge:
         """A label is about the response alone. One output is about the prompt with it."""
         loaded = Loaded(self.source, dtype, classifies=True)
         tokenizer, limit = loaded.tokenizer, loaded.limit

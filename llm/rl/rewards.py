@@ -29,7 +29,7 @@ class Reward(Protocol):
     def fingerprint(self) -> str: ...
     @property
     def files_to_share(self) -> list[Location]: ...
-    def load(self, dtype: torch.dtype, budget: int) -> Judge: ...
+    def load(self, dtype: torch.dtype, budget: int, stays: bool = False) -> Judge: ...
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,11 @@ class Panel:
         prints, count = [part.fingerprint for part in self.parts.values()], len(self.weights)
         return {"reward": " ".join(prints[:count]), "eval_reward": " ".join(prints[count:])}
 
-    def load(self, dtype: torch.dtype, budget: int) -> Callable[[list[Episode], bool], Scores]:
-        judges = [(label, part.load(dtype, budget)) for label, part in self.parts.items()]
+    def load(
+        self, dtype: torch.dtype, budget: int, stays: bool = False
+    ) -> Callable[[list[Episode], bool], Scores]:
+        """Unless a model `stays` on the device, it makes room for a learner between uses."""
+        judges = [(label, part.load(dtype, budget, stays)) for label, part in self.parts.items()]
 
         def score(episodes: list[Episode], held_out: bool) -> Scores:
             columns = []

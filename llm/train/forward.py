@@ -68,11 +68,14 @@ class Forward(nn.Module):
 
 
 class Frozen:
-    """A model that only measures. Between uses it leaves the device to those that learn."""
+    """A model that only measures. Unless it `stays`, it leaves the device between uses."""
 
-    def __init__(self, model: Model, dtype: torch.dtype, softmax: Softmax | None = None) -> None:
-        self._forward = Forward(model.build(torch.device("cpu"), dtype), softmax or Softmax())
-        self._at_rest = {weight: weight.data for weight in self._forward.parameters()}
+    def __init__(
+        self, model: Model, dtype: torch.dtype, softmax: Softmax | None = None, stays: bool = False
+    ) -> None:
+        home = local_device() if stays else torch.device("cpu")
+        self._forward = Forward(model.build(home, dtype), softmax or Softmax())
+        self._at_rest = {weight: weight.data for weight in self._forward.parameters() if not stays}
 
     @torch.no_grad()
     def measure(self, examples: List[Example], budget: int) -> NDArray[np.float32]:
@@ -83,7 +86,8 @@ class Frozen:
         parts = [forward(pack(part, device), forward.natural) for part in split(examples, budget)]
         for weight, stored in self._at_rest.items():
             weight.data = stored
-        torch.cuda.empty_cache()  # Other processes share the device.
+        if self._at_rest:
+            torch.cuda.empty_cache()  # Other processes share the device.
         return torch.cat([torch.empty(0, device=device), *parts]).cpu().numpy()
 
 

@@ -17,22 +17,22 @@ from llm.model.outside import OutsideModel
 from llm.quoting import ground
 from llm.retrieval.embedding import Embedder, Vectors
 from llm.retrieval.index import Index
-from llm.retrieval.passages import Passage
+from llm.retrieval.keywords import follows_on
+from llm.retrieval.passages import NOTHING_FOUND, Passage, as_sources
 from llm.rl.episode import Episode
 from serve.assistant.feedback import Feedback
 from serve.assistant.guard import Guard
 from serve.assistant.kit import Kit
 from serve.assistant.search import search
-from serve.assistant.tools import ToolRun, shorten
+from serve.assistant.tool_loop import ToolLoop
 from serve.protocol import ApiError, Body, ChatBody, CompletionBody
-from serve.reading import Call, Delta, Updates, gathered
+from serve.reading import Delta, Updates, gathered
 from serve.work import Work
 from serve.worker import EngineWorker
 
 T = TypeVar("T")
-NOTHING_FOUND = "I found nothing about that in the documents."
-MOST_CALLS = 8  # In one round.
-QUERY_CHARACTERS, RESULT_CHARACTERS, SCORED_TOKENS = 2000, 8000, 4096
+QUERY_CHARACTERS, RECENT_QUESTIONS = 2000, 3
+SCORED_TOKENS, SCORING_SECONDS = 4096, 120
 
 
 class Assistant:
@@ -53,10 +53,12 @@ class Assistant:
             self._index = Index(kit.index.folder, embed if own else None)
         self.guard = Guard(kit.guard, dtype, worker) if kit.guard else None
         self._toolbox = kit.toolbox(self._find)
-        self._judges = {
-            version: worker.call(partial(panel.load, dtype, SCORED_TOKENS))
-            for version, panel in kit.rewards.items()
+        panels = {id(panel): panel for panel in kit.rewards.values()}
+        loads = {
+            key: partial(p.load, dtype, SCORED_TOKENS, stays=True) for key, p in panels.items()
         }
+        self._judges = {key: worker.call(load) for key, load in loads.items()}
+        self._scoring = ThreadPoolExecutor(8)  # A reward that hangs must hold nothing else up.
         self.feedback = Feedback(kit.feedback, self._toolbox.offered) if kit.feedback else None
 
     @property
@@ -95,7 +97,8 @@ class Assistant:
 
     async def aside(self, function: Callable[[], T]) -> T:
         """On a thread that no plain request needs."""
-        return await asyncio.wrap_future(self._threads.submit(function))
+        with self.worker.place_in_queue():
+            return await asyncio.wrap_future(self._threads.submit(function))
 
     @property
     def _grounds(self) -> bool:
@@ -114,44 +117,32 @@ class Assistant:
                 yield [Delta(i, NOTHING_FOUND, finish="stop", extras=extras) for i in range(count)]
                 return
             body = body.but(messages=ground(body.messages, [passage.text for passage in passages]))
-            sources = _numbered(passages, 0)
+            sources = as_sources(passages, 0)
 
-        news: dict[str, Any] = {"sources": list(sources)} if sources else {}
-        runs: list[ToolRun] = []
-        for rounds_left in reversed(range(self._kit.settings.tool_rounds + 1)):
-            body, dropped = await self.aside(partial(served.shorten, body))
-            news |= {"dropped_messages": dropped} if dropped else {}
-            if body.search:
-                judge = self._judges.get(served.version.label)
-                best = await search(body, work, judge and partial(self._score, work))
-                yield [replace(best, extras=news | best.extras)]
-                return
-            updates, turn = await work.start(body), Delta(0)
-            if news:
-                yield [Delta(index, extras=news) for index in range(count)]
-            async for update in updates:
-                if runs_tools:
-                    turn.extend(update[0])
-                    finish = None if turn.finish == "tool_calls" else turn.finish
-                    update = [replace(update[0], calls={}, finish=finish)]
-                yield update
-            if turn.finish != "tool_calls":
-                return
-            messages, news = list(body.messages), {}
-            for place, call in list(turn.calls.items())[:MOST_CALLS]:
-                known = len(sources)
-                runs.append(await self._run(call, sources, served.engine.context))
-                messages += runs[-1].turns("" if place else turn.text)
-                made = {"tool_runs": [{"index": len(runs) - 1, **runs[-1].model_dump()}]}
-                made |= {"sources": sources[known:]} if sources[known:] else {}
-                yield [Delta(0, "\n\n" if turn.text and not place else "", extras=made)]
-            body = body.but(messages=messages, tool_choice="auto" if rounds_left > 1 else "none")
+        body, dropped = await self.aside(partial(served.shorten, body))
+        news: dict[str, Any] = {"sources": sources, "dropped_messages": dropped}
+        news = {name: value for name, value in news.items() if value}
+        if body.search:
+            best = await search(body, work, partial(self._score, work) if self._judges else None)
+            yield [replace(best, extras=news | best.extras)]
+            return
+        updates = await work.start(body)
+        yield [Delta(index, extras=news) for index in range(count)]
+        if runs_tools:
+            updates = ToolLoop(self._toolbox, work, self._refuses, len(sources)).follow(
+                body, updates, self._kit.settings.tool_rounds
+            )
+        async for update in updates:
+            yield update
 
     def _retrieve(self, messages: list[Message], work: Work) -> list[Passage]:
-        """A question that finds nothing alone may follow from the one before it."""
         asked = [message["content"] for message in messages if message["role"] == "user"]
         require(asked, "messages has no question to search the documents for")
-        found = self._find(asked[-1]) or (self._find(" ".join(asked[-2:])) if asked[1:] else [])
+        asked = [question[-QUERY_CHARACTERS:] for question in asked[-RECENT_QUESTIONS:]]
+        first = max((n for n, question in enumerate(asked) if not follows_on(question)), default=0)
+        found = self._find(" ".join(asked[first:])) or (
+            self._find(asked[-1]) if asked[first + 1 :] else []
+        )
         engine = work.served.engine
         sizes = [len(ids) for ids in engine.model.tokenizer.encode_all([p.text for p in found])]
         return [
@@ -165,29 +156,16 @@ class Assistant:
         found = self._index.search(query[-QUERY_CHARACTERS:], *options)
         return [passage for passage in found if not (guard and guard.refuses(passage.text))]
 
-    async def _run(self, call: Call, sources: list[dict[str, Any]], context: int) -> ToolRun:
-        """Passages that it finds are added to `sources`."""
-        arguments = json.loads(call.arguments)  # A grammar held them to the schema.
-        if await self._refuses([call.arguments]):
-            outcome: dict[str, Any] = {"error": "the guard refused the call"}
-        else:
-            outcome = await self._toolbox.run(call.name, arguments)
-        if call.name == "search" and self._index and not self._grounds and "data" in outcome:
-            sources += (found := _numbered(outcome["data"], len(sources)))
-            outcome["data"] = {f"[{s['index'] + 1}]": s["text"] for s in found} or NOTHING_FOUND
-        result = shorten(outcome, min(context, RESULT_CHARACTERS))
-        if await self._refuses([result]):
-            result = shorten({"error": "the guard refused the result"}, context)
-        return ToolRun(id=call.id, name=call.name, arguments=arguments, result=result)
-
     async def _score(self, work: Work, episodes: list[Episode]) -> list[float]:
-        version = work.served.version.label
-        score = partial(self._judges[version], episodes, False)
-        on_device = self._kit.rewards[version].has_models
+        panel = self._kit.rewards[work.served.version.label]
+        score = partial(self._judges[id(panel)], episodes, False)
+        scoring = self._scoring.submit(
+            partial(self.worker.call, score) if panel.has_models else score
+        )
         try:
-            scores = await self.aside(partial(self.worker.call, score) if on_device else score)
-        except UserError as error:
-            raise ApiError(500, f"the reward failed: {error}") from None
+            scores = await asyncio.wait_for(asyncio.wrap_future(scoring), SCORING_SECONDS)
+        except (UserError, TimeoutError) as error:
+            raise ApiError(500, f"the reward failed: {str(error) or 'it took too long'}") from None
         return scores[:, 0].tolist()
 
     def _inputs(self, body: Body, work: Work) -> list[str]:
@@ -208,6 +186,7 @@ class Assistant:
         rest: list[Any] = [talk.options, talk.tools * (body.tools is not self._toolbox.offered)]
         rest += [{k: m[k] for k in m if k not in ("role", "content")} for m in talk.messages]
         others = [json.dumps(part, ensure_ascii=False) for part in rest if part]
+        served.refuse_long(sum(map(len, others)))
         return [message["content"] for message in talk.messages] + others
 
     async def _screened(self, answer: Delta) -> Delta:
@@ -220,8 +199,3 @@ class Assistant:
     async def _refuses(self, texts: list[str]) -> bool:
         guard = self.guard
         return await self.aside(lambda: any(map(guard.refuses, texts))) if guard else False
-
-
-def _numbered(passages: list[Passage], first: int) -> list[dict[str, Any]]:
-    """The source with index 0 is cited as [1]."""
-    return [{"index": index, **passage._asdict()} for index, passage in enumerate(passages, first)]

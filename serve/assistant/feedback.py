@@ -9,7 +9,7 @@ import itertools
 import json
 from collections import defaultdict
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -31,12 +31,15 @@ class Answer(BaseModel):
     content: str
     rank: Annotated[int, Field(ge=0, le=1000)]  # Lower is better.
     version: Annotated[str, Field(max_length=256)]  # The answer's system_fingerprint.
+    reasoning_content: str = ""
+    finish_reason: Literal["stop", "length"] = "stop"
     tool_runs: list[ToolRun] = []
 
     @property
     def turns(self) -> list[Message]:
         calls = [turn for run in self.tool_runs for turn in run.turns()]
-        return [*calls, {"role": "assistant", "content": self.content}]
+        reasoning = {"reasoning_content": self.reasoning_content} if self.reasoning_content else {}
+        return [*calls, {"role": "assistant", "content": self.content, **reasoning}]
 
 
 class RankingBody(BaseModel):
@@ -44,7 +47,8 @@ class RankingBody(BaseModel):
 
     id: Annotated[str, Field(max_length=256)] = ""  # It tells equal rankings apart.
     messages: list[Any]
-    passages: list[str] = []  # The texts of the answers' sources.
+    passages: list[str] | None = None  # The texts of the answers' sources, if any were sought.
+    tool_choice: Literal["auto", "none"] = "auto"
     answers: Annotated[list[Answer], Field(min_length=2, max_length=MOST_ANSWERS, fail_fast=True)]
 
 
@@ -57,13 +61,14 @@ class Feedback:
         """The prompt is stored as the model saw it, or training would teach it to invent facts."""
         messages, answers = Conversation.parse(body.messages).messages, body.answers
         require(messages[-1]["role"] == "user", "messages must end with the user's question")
-        used_tools = any(answer.tool_runs for answer in answers)
+        is_plain = not any(answer.tool_runs or answer.reasoning_content for answer in answers)
         record = {
-            "messages": ground(messages, body.passages) if body.passages else messages,
-            **({"tools": self._tools} if self._tools else {}),
-            "responses": [answer.turns if used_tools else answer.content for answer in answers],
+            "messages": messages if body.passages is None else ground(messages, body.passages),
+            **({"tools": self._tools} if self._tools and body.tool_choice == "auto" else {}),
+            "responses": [answer.content if is_plain else answer.turns for answer in answers],
             "ranks": [answer.rank for answer in answers],
             "versions": [answer.version for answer in answers],
+            "finish_reasons": [answer.finish_reason for answer in answers],
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
         }
         ranking_of(record)  # What training would refuse is refused now.

@@ -1,6 +1,7 @@
 """A classifier that reads all of a text, however long, and says whether to refuse it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -30,6 +31,11 @@ class GuardChoice:
         return GuardChoice(source, {label: known[label] for label in suffix.split(",")}, threshold)
 
 
+class Verdict(NamedTuple):
+    flagged: bool
+    scores: dict[str, float]  # Each label's probability.
+
+
 class Guard:
     def __init__(self, choice: GuardChoice, dtype: torch.dtype, worker: EngineWorker) -> None:
         self.choice, self._worker = choice, worker
@@ -39,15 +45,15 @@ class Guard:
     def refuses(self, text: str) -> bool:
         if not text.strip() or hash(text) in self._passed:
             return False
-        if not max(self.scores(text).values()) < self.choice.threshold:
+        if self.judge(text).flagged:
             return True
         if len(self._passed) >= REMEMBERED:
             self._passed.clear()
         self._passed.add(hash(text))
         return False
 
-    def scores(self, text: str) -> dict[str, float]:
-        """Each label's highest probability in any window. The engine runs between the windows."""
+    def judge(self, text: str) -> Verdict:
+        """By its worst window. The engine runs between the windows."""
         size, labels = min(self._loaded.limit, WINDOW_TOKENS), self.choice.labels
         windows = self._loaded.encode(
             [text],
@@ -57,9 +63,12 @@ class Guard:
             return_overflowing_tokens=True,
         )
 
-        def judge(some: list[Encoded]) -> torch.Tensor:
+        def log_odds(some: list[Encoded]) -> torch.Tensor:
             return self._worker.call(lambda: self._loaded.log_odds(some, list(labels.values())))
 
         starts = range(0, len(windows), WINDOWS_AT_ONCE)
-        odds = torch.cat([judge(windows[start : start + WINDOWS_AT_ONCE]) for start in starts])
-        return dict(zip(labels, odds.amax(0).sigmoid().tolist(), strict=True))
+        odds = torch.cat([log_odds(windows[start : start + WINDOWS_AT_ONCE]) for start in starts])
+        chances = odds.sigmoid()  # [windows, labels]
+        worst = (chances.sum(1) if self._loaded.has_rival_labels else chances).max()
+        scores = dict(zip(labels, chances.amax(0).tolist(), strict=True))
+        return Verdict(not worst < self.choice.threshold, scores)

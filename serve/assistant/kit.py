@@ -21,7 +21,7 @@ from serve.assistant.database import schema_of, select
 from serve.assistant.guard import GuardChoice
 from serve.assistant.sandbox import python, require_sandbox
 from serve.assistant.settings import BUILT_IN_TOOLS
-from serve.assistant.tools import Toolbox
+from serve.assistant.tools import Found, Toolbox
 from serve.settings import ServeSettings, Version
 from serve.syntax import Syntax
 
@@ -39,7 +39,7 @@ class Kit:
 
     @staticmethod
     def open(settings: ServeSettings, versions: list[Version]) -> "Kit":
-        tools, reward, now = settings.tools or [], settings.reward, datetime.now()
+        tools = settings.tools or []
         index = StoredIndex.open(settings.index) if settings.index else None
         encoder = OutsideModel.open(settings.encoder, "--encoder") if settings.encoder else None
         kit = Kit(
@@ -49,16 +49,16 @@ class Kit:
             encoder or (index.encoder if index else None),
             Location.of(settings.database) if settings.database else None,
             [UserFunction.open(tool, "--tools") for tool in tools if tool not in BUILT_IN_TOOLS],
-            {v.label: Panel.open([reward], [1.0], v.model, now) for v in versions if reward},
+            _open_rewards(settings.reward, versions) if settings.reward else {},
             GuardChoice.open(settings.guard, settings.guard_threshold) if settings.guard else None,
         )
         kit._check(versions)
         return kit
 
     def toolbox(self, find: Callable[[str], list[Passage]]) -> Toolbox:
-        def search(query: str) -> list[Passage]:
+        def search(query: str) -> Found:
             """Search the documents. Cite what you use by its number, like [1]."""
-            return find(query)
+            return Found(find(query))
 
         def sql(query: str) -> dict[str, Any]:
             return select(Path(str(self.database)), query)
@@ -94,3 +94,16 @@ class Kit:
     def check_host(self) -> None:
         if "python" in (self.settings.tools or []):
             require_sandbox()
+
+
+def _open_rewards(name: str, versions: list[Version]) -> dict[str, Panel]:
+    """Versions that have the same ids share one."""
+    panels: dict[tuple[Any, ...], Panel] = {}
+    rewards = {}
+    for version in versions:
+        model = version.model
+        ids = model.tokenizer.definition, model.tokenizer.chat_template, *model.stop_ids
+        if ids not in panels:
+            panels[ids] = Panel.open([name], [1.0], model, datetime.now())
+        rewards[version.label] = panels[ids]
+    return rewards

@@ -1,5 +1,6 @@
 """The assistant's own routes, and the chat page."""
 
+import asyncio
 import base64
 import uuid
 from functools import partial
@@ -81,7 +82,7 @@ def assistant_routes(assistant: Assistant) -> APIRouter:
             await read_body(http, RankingBody),
         )
         try:
-            return {"stored": await assistant.aside(partial(feedback.store, body))}
+            return {"stored": await asyncio.to_thread(feedback.store, body)}
         except OSError as error:
             raise ApiError(503, f"the ranking was not stored: {error.strerror}") from None
 
@@ -114,11 +115,9 @@ def assistant_routes(assistant: Assistant) -> APIRouter:
         guard, body = _given(assistant.guard, "--guard"), await read_body(http, TextsBody)
         results = []
         for text in body.texts:
-            scores = await assistant.aside(partial(guard.scores, text))
+            flagged, scores = await assistant.aside(partial(guard.judge, text))
             flags = {label: score >= guard.choice.threshold for label, score in scores.items()}
-            results.append(
-                {"flagged": any(flags.values()), "categories": flags, "category_scores": scores}
-            )
+            results.append({"flagged": flagged, "categories": flags, "category_scores": scores})
         name = guard.choice.source.name.rpartition("/")[2]
         return {"id": f"modr-{uuid.uuid4().hex}", "model": name, "results": results}
 

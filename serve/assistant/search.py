@@ -1,12 +1,13 @@
 """Spending more tokens on one answer. The branches share their prefixes in the KV cache."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
 from llm.data.examples import Prompt
-from llm.engine.request import Choice, Finish
+from llm.engine.request import Choice, Finish, Request, Sampling
 from llm.errors import require
 from llm.rl.episode import Episode
 from llm.rl.reward_code import final_number
@@ -16,6 +17,7 @@ from serve.work import Work
 
 Scorer = Callable[[list[Episode]], Awaitable[list[float]]]
 STEP_TOKENS = 64  # A step of reasoning is a line, or this much of one.
+CITATION = re.compile(r"(?<=[\s\].])\[\d+(?:, ?\d+)*\]")
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias"}
 
 
@@ -41,8 +43,11 @@ def _vote(answers: list[Delta], exact: bool) -> tuple[float, Delta]:
     """By final numbers, or else by last lines. An answer that was cut off has not concluded."""
 
     def conclusion(answer: Delta) -> Hashable:
-        line = answer.text.strip().rpartition("\n")[2]
-        number = None if exact else final_number(line)
+        if exact:
+            return answer.text
+        lines = CITATION.sub("", answer.text).splitlines()
+        line = next((line for line in reversed(lines) if any(map(str.isalnum, line))), "")
+        number = final_number(line)
         return line.strip(" .*").casefold() if number is None else number
 
     voters = [answer for answer in answers if answer.finish == "stop"] or answers
@@ -70,10 +75,10 @@ async def _tree(
     body: ChatBody, count: int, prompt: Prompt, work: Work, scorer: Scorer
 ) -> tuple[float, Delta]:
     """A beam over steps: each round draws `count` of them, and the best branches go on."""
-    require(
-        not (body.answer_schema or body.presence_penalty or body.frequency_penalty or body.stop),
-        "a tree search takes no response_format, stop, presence_penalty or frequency_penalty",
-    )
+    unfit = ("response_format", "stop", "ignore_eos", "presence_penalty", "frequency_penalty")
+    require(not any(getattr(body, n) for n in unfit), f"a tree search takes no {', '.join(unfit)}")
+    require(body.most_tokens != 0, "a tree search needs max_tokens above 0")
+    work.served.engine.check(Request(prompt.ids, Sampling(max_tokens=body.most_tokens)))
     model, width = work.served.engine.model, math.isqrt(count)
     room = body.most_tokens or work.served.engine.context - len(prompt.ids)
     beam, depth = [_Branch([])], 0

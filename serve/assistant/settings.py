@@ -18,7 +18,7 @@ class AssistantSettings:
     """The most passages for one question."""
     retrieval: Method = "fused"
     """How they are ranked. An index with no encoder goes by keyword."""
-    least_similarity: float = 0.45
+    least_similarity: float = 0.4
     """A passage is relevant from this cosine on, or if it has most of the question's words."""
     encoder: str | None = None
     """A folder or a hub name, for /v1/embeddings. Default: that of --index."""

@@ -9,13 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from llm.errors import UserError, require
 from llm.messages import Message
 from llm.quoting import quote
+from llm.retrieval.passages import Passage
+from llm.tokenizer import Tokenizer
 
 SECONDS, THREADS = 30, 8
 logger = logging.getLogger("raygpt.requests")
+
+
+class Found(list[Passage]):
+    """A result whose passages become the answer's sources."""
 
 
 class ToolRun(BaseModel):
@@ -64,7 +71,12 @@ class Toolbox:
     def _call(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
             result = self._adapters[name].validate_python(arguments)
-            return {"data": asyncio.run(result) if inspect.iscoroutine(result) else result}
+            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            return {
+                "data": result
+                if isinstance(result, Found)
+                else to_jsonable_python(result, fallback=str)
+            }
         except ValidationError as error:
             first = error.errors()[0]
             return {"error": ": ".join([*map(str, first["loc"]), first["msg"]])}
@@ -75,10 +87,14 @@ class Toolbox:
             return {"error": type(error).__name__}
 
 
-def shorten(outcome: dict[str, Any], characters: int) -> str:
-    """The outcome as the model reads it."""
-    if len(whole := quote(outcome)) <= characters:
-        return whole
+def shorten(outcome: dict[str, Any], tokenizer: Tokenizer, tokens: int) -> str:
+    """The outcome as the model reads it, in about so many tokens at most."""
     ((kind, value),) = outcome.items()
-    text = value if isinstance(value, str) else quote(value)
-    return quote({kind: text[:characters], "note": f"cut from {len(text):,} characters"})
+    text, shown = value if isinstance(value, str) else quote(value), quote(outcome)
+    kept = min(len(text), tokens * tokenizer.longest_token)
+    while kept and (
+        len(shown) > tokens * tokenizer.longest_token or len(tokenizer.encode(shown)) > tokens
+    ):
+        kept = kept * 3 // 4
+        shown = quote({kind: text[:kept], "cut_from": len(text)})
+    return shown

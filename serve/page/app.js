@@ -66,40 +66,55 @@ function shuffled(items) {
   return items.map((item) => [Math.random(), item]).sort(([a], [b]) => a - b).map(([, item]) => item);
 }
 
-async function ask(question) {
+// `replaced` is the turn that is being regenerated. It comes back if nothing is written.
+async function ask(question, replaced) {
   const [asked, mine] = [chat, new AbortController()];
-  const count = server.feedback && byId("compare").checked ? Number(options.count.value) : 1;
+  const compared = Math.min(Math.max(Math.round(options.count.value), 2), 8);
+  const count = server.feedback && byId("compare").checked ? compared : 1;
   const answers = Array.from({ length: count }, blankAnswer);
   const turn = { id: chats.newId(), question, developer: options.developer.value, answers, chosen: 0 };
   asked.turns.push(turn);
   running = mine;
   draw();
+  const requests = requestsFor(turn, count);
+  turn.tool_choice = requests[0].tool_choice;
   const write = (body, index) =>
     streamAnswer(body, answers[index], mine.signal, () => running === mine && drawGrowing(answers[0])).catch((error) =>
       Object.assign(answers[index], mine.signal.aborted ? { finish: "stopped" } : { error: error.message }),
     );
-  const keep = () => chats.saveChat(asked);
+  const isLost = () => replaced?.answers[replaced.chosen].content && !answers.some((answer) => answer.content);
+  const keep = () => chats.saveTurn(asked.id, isLost() ? replaced : turn, replaced);
   addEventListener("pagehide", keep);
-  await Promise.all(requestsFor(turn, count).map(write));
+  await Promise.all(requests.map(write));
   removeEventListener("pagehide", keep);
-  if (running === mine) open(asked);
-  keep();
+  let saved = asked;
+  try {
+    saved = keep();
+  } finally {
+    if (running === mine) open(saved);
+  }
+  if (isLost() && answers[0].error) throw new Error(answers[0].error);
 }
 
 async function rank(turn, ranks) {
   const ranked = chat;
   const seen = chats.history(ranked).slice(chats.forgotten(ranked).length);
-  const sources = server.retrieval ? turn.answers.map((answer) => answer.sources) : [[]];
+  const [sources] = turn.answers.map((answer) => answer.sources).sort((a, b) => b.length - a.length);
   await json("feedback", {
     id: turn.id,
     messages: chats.messagesOf(turn.developer, seen, turn.question),
-    passages: sources.sort((a, b) => b.length - a.length)[0].map((source) => source.text),
-    answers: turn.answers.map(({ content, version, tool_runs }, index) => ({ content, version, tool_runs, rank: ranks[index] })),
+    passages: server.retrieval ? sources.map((source) => source.text) : null,
+    tool_choice: turn.tool_choice,
+    answers: turn.answers.map(({ content, reasoning_content, tool_runs, version, finish }, index) => ({
+      ...{ content, reasoning_content, tool_runs, version },
+      finish_reason: finish,
+      rank: ranks[index],
+    })),
   });
   turn.answers.forEach((answer, index) => (answer.rank = ranks[index]));
   Object.assign(turn, { ranked: true, chosen: ranks.indexOf(Math.min(...ranks)) });
-  if (chat === ranked && !running) open(ranked);
-  chats.saveChat(ranked);
+  const saved = chats.saveTurn(ranked.id, turn, turn);
+  if (chat === ranked && !running) open(saved);
 }
 
 async function showChats() {
@@ -163,7 +178,10 @@ document.onkeydown = (event) => {
   if (event.key === "Escape" && !document.querySelector("dialog[open]")) running?.abort();
 };
 byId("stop").onclick = () => running?.abort();
-byId("again").onclick = shown(() => ask(chat.turns.pop().question));
+byId("again").onclick = shown(() => {
+  const replaced = chat.turns.pop();
+  return ask(replaced.question, replaced);
+});
 byId("new").onclick = shown(() => open(chats.newChat()));
 byId("show-chats").onclick = shown(showChats);
 byId("show-settings").onclick = () => byId("settings").showModal();

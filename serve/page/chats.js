@@ -1,4 +1,4 @@
-// Conversations in the browser's storage. Each has its own key, so tabs do not overwrite each other.
+// Conversations in the browser's storage.
 //
 // A chat is { id, turns }. A turn is { question, answers, ranked, chosen }: it has several answers
 // in a comparison, and `chosen` is the one that the talk goes on from.
@@ -10,9 +10,17 @@ export function newId() {
 }
 
 export const newChat = () => ({ id: newId(), turns: [] });
-export const saveChat = (chat) => localStorage.setItem(PREFIX + chat.id, JSON.stringify(chat));
 export const loadChat = (id) => JSON.parse(localStorage.getItem(PREFIX + id));
 export const deleteChat = (id) => localStorage.removeItem(PREFIX + id);
+
+// Into the chat as it is stored now, as another tab may have added to it. Gives that chat.
+export function saveTurn(id, turn, replaced) {
+  const chat = loadChat(id) ?? { id, turns: [] };
+  const place = chat.turns.findIndex((each) => [turn.id, replaced?.id].includes(each.id));
+  chat.turns[place < 0 ? chat.turns.length : place] = turn;
+  localStorage.setItem(PREFIX + id, JSON.stringify(chat));
+  return chat;
+}
 
 export function savedChats() {
   const keys = Object.keys(localStorage).filter((key) => key.startsWith(PREFIX));

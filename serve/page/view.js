@@ -52,7 +52,8 @@ function folded(summary, text, className = "") {
 // The answers appear together, as their speed would give their models away.
 function comparisonView(turn, busy, onRank) {
   if (busy) return make("p", { className: "quiet" }, `Writing ${turn.answers.length} answers…`);
-  const canRank = !turn.ranked && turn.answers.every((answer) => ["stop", "length"].includes(answer.finish));
+  const areWritten = turn.answers.every((answer) => ["stop", "length"].includes(answer.finish));
+  const canRank = !turn.ranked && areWritten && new Set(turn.answers.map((answer) => answer.content)).size > 1;
   const sourcesOf = (answer) => JSON.stringify(answer.sources);
   const shared = turn.answers.every((answer) => sourcesOf(answer) === sourcesOf(turn.answers[0]));
   const cards = turn.answers.map((answer, index) =>

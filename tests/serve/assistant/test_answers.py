@@ -10,10 +10,12 @@ from playwright.sync_api import expect
 from llm.chat import Renderer
 from llm.messages import Conversation
 from llm.quoting import ground
+from llm.retrieval.passages import NOTHING_FOUND
 from llm.train.finetune import DPOSettings, FinetuneSettings, dpo, train_reward
 from llm.web import post_json
-from serve.assistant.assistant import NOTHING_FOUND
+from serve.assistant.search import _vote
 from serve.launch import endpoint
+from serve.reading import Delta
 from serve.settings import ServeSettings
 from tests.helpers import assistant, client_for, fitting, user
 
@@ -73,8 +75,11 @@ def test_an_answer_is_drawn_from_passages_that_cannot_forge_a_role(ask, url, tok
 
 def test_with_nothing_relevant_it_says_so_but_a_follow_up_keeps_its_subject(ask):
     assert texts(ask(user("Who wrote Middlemarch?"), n=2)) == [NOTHING_FOUND] * 2
-    reply = ask(user("boiler needs pressure"), assistant("One bar."), user("Why?"))
-    assert reply["choices"][0]["message"]["sources"][0]["source"] == "boiler.md"
+    earlier = user("boiler needs pressure"), assistant("One bar.")
+    assert (
+        ask(*earlier, user("Why?"))["choices"][0]["message"]["sources"][0]["source"] == "boiler.md"
+    )
+    assert texts(ask(*earlier, user("Who wrote Middlemarch?"))) == [NOTHING_FOUND]
 
 
 def test_truncation_drops_the_fewest_old_turns_and_keeps_the_developer_message(ask):
@@ -125,6 +130,18 @@ def test_a_tree_beats_best_of_and_reuses_its_prefixes(ask, tokenizer):
         tree["usage"]["prompt_tokens_details"]["cached_tokens"]
         > 0.7 * tree["usage"]["prompt_tokens"]
     )
+
+
+def test_citations_and_fences_do_not_vote():
+    written = ["It is 7 [1].", "So:\n```\n42\n```", "It is 42. [1][2]"]
+    share, best = _vote([Delta(0, text, finish="stop") for text in written], exact=False)
+    assert (share, best.text) == (2 / 3, written[1])
+
+
+@pytest.mark.parametrize("method", ["vote", "best_of", "tree"])
+def test_a_search_refuses_a_prompt_that_is_too_long(ask, method):
+    with pytest.raises(openai.BadRequestError, match="exceed the context"):
+        ask(user("7" * 3000), search={"method": method}, retrieval=False, max_tokens=None)
 
 
 def test_two_replicas_store_every_ranking_once(url, place):
@@ -251,6 +268,11 @@ def test_stop_regenerate_and_forgetting_on_a_phone(page, url):
     page.get_by_role("button", name="Regenerate").click()
     expect(page.locator(".source")).to_have_count(1)
     expect(page.get_by_role("button", name="Send")).to_be_visible()
+    page.route("**/chat/completions", lambda route: route.abort(), times=1)
+    before = page.locator(".answer").inner_text()
+    page.get_by_role("button", name="Regenerate").click()
+    expect(page.get_by_role("alert")).to_contain_text("Failed to fetch")
+    assert page.locator(".answer").inner_text() == before
     for _ in range(3):
         say(page, "cats sleep " + "." * 700)
     expect(page.locator(".cut")).to_contain_text("no longer fit")

@@ -68,7 +68,9 @@ def test_the_server_runs_a_call_and_the_model_goes_on(client):
 
 
 def test_built_in_tools_get_the_models_arguments(client, tokenizer):
-    sevens = {"logit_bias": {tokenizer.encode(c)[0]: 100 for c in '7"'}, "frequency_penalty": 2}
+    bias = {id: -100 for id in range(tokenizer.size) if "_" in tokenizer.decode([id])}
+    bias |= {tokenizer.encode(character)[0]: 100 for character in '7"'}
+    sevens = {"logit_bias": bias, "frequency_penalty": 2}
     sums, search = (
         answer(client, user("Hi"), **calling(n), **sevens).message for n in ("calculator", "search")
     )
@@ -85,10 +87,21 @@ def test_a_model_that_only_calls_is_made_to_answer(client, tokenizer):
     }
     once |= {tokenizer.encode(c)[0]: 50 for c in "w"}
     choice = answer(
-        client, user("Hi"), logit_bias=once, max_tokens=90, seed=1, parallel_tool_calls=False
+        client, user("Hi"), logit_bias=once, max_tokens=300, seed=1, parallel_tool_calls=False
     )
     assert [run["index"] for run in choice.message.tool_runs] == [0, 1]
     assert choice.finish_reason == "stop"
+
+
+def test_max_tokens_counts_every_round(client):
+    reply = client.chat.completions.create(
+        model="old",
+        messages=[user("Hi")],
+        **calling("weather"),
+        extra_body={"logit_bias": dict.fromkeys(range(7), -100)},
+    )
+    assert reply.choices[0].message.tool_runs
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (90, "length")
 
 
 def test_a_clients_own_tools_are_left_to_it(client):

@@ -3,7 +3,9 @@ import json
 import shutil
 import socket
 import sqlite3
+from datetime import date
 
+import numpy as np
 import psutil
 import pytest
 
@@ -91,10 +93,17 @@ def test_a_function_is_offered_by_its_signature_and_its_failures_stay_private():
     good, failed, wrong = (asyncio.run(box.run("weather", arguments)) for arguments in calls)
     assert (good, failed) == ({"data": ["rain", "rain"]}, {"error": "KeyError"})
     assert wrong["error"].startswith("days: ")
-    assert json.loads(shorten({"data": "x" * 99}, 9)) == {
-        "data": "x" * 9,
-        "note": "cut from 99 characters",
-    }
+
+
+def test_any_result_becomes_json_and_is_cut_to_its_tokens(tokenizer):
+    def sales():
+        return {date(2024, 1, 1): 3, np.int64(2): {"7" * 999}}
+
+    outcome = asyncio.run(Toolbox([sales]).run("sales", {}))
+    assert outcome == {"data": {"2024-01-01": 3, "2": ["7" * 999]}}
+    assert json.loads(shorten(outcome, tokenizer, 2000)) == outcome
+    assert 60 < len(tokenizer.encode(shown := shorten(outcome, tokenizer, 100))) <= 100
+    assert json.loads(shown)["cut_from"] > 999
 
 
 @needs_bubblewrap

@@ -1,0 +1,47 @@
+import random
+
+import numpy as np
+import pytest
+
+from llm.data.bulk import encode_in_bulk
+from llm.tokenizer import Tokenizer
+
+SPACES = [chr(code) for code in [*range(0x3001), 0xFEFF] if chr(code).isspace() or code == 0x180E]
+PIECES = [
+    *" \n" * 9,
+    *SPACES,
+    "the",
+    "It",
+    "'s",
+    "12",
+    "3",
+    ".",
+    "--",
+    "é",
+    "\u0301",
+    "”",
+    "я",
+    "語",
+]
+PUBLISHED = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+@pytest.mark.parametrize(
+    "name", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in PUBLISHED)]
+)
+def test_words_that_are_looked_up_give_the_tokenizers_own_ids(name, tokenizer, from_hub):
+    tokenizer, dice = Tokenizer.open(from_hub(name)) if name else tokenizer, random.Random(0)
+    assert tokenizer.encodes_words_alone
+    for _ in range(3):
+        texts = ["".join(dice.choices(PIECES, k=dice.randint(0, 60))) for _ in range(1000)]
+        ids, lengths = encode_in_bulk(tokenizer, texts)
+        found = [part.tolist() for part in np.split(ids, lengths.cumsum()[:-1])]
+        assert found == tokenizer.encode_all(texts)
+
+
+def test_a_tokenizer_whose_tokens_span_words_is_given_whole_texts(tokenizer):
+    spanning = Tokenizer(
+        tokenizer.definition.replace(r"|\\s+(?!\\S)", ""), tokenizer.settings, None
+    )
+    assert not spanning.encodes_words_alone
+    assert encode_in_bulk(spanning, ["a  b c"])[0].tolist() == spanning.encode("a  b c")
