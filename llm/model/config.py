@@ -65,6 +65,7 @@ def classic_config(
 
 # name: (context, width, layers, heads, kv_heads, head_dim, mlp_width, tied)
 QWEN3_PRESETS = {
+    "nano": (256, 64, 4, 2, 2, 32, 192, True),
     "tiny": (256, 128, 4, 4, 4, 32, 384, True),
     "3m": (256, 192, 5, 3, 3, 64, 512, True),
     "12m": (1024, 384, 6, 6, 6, 64, 1024, True),

@@ -6,6 +6,7 @@ from llm.model.config import GPTConfig
 from llm.model.gpt import parameter_shapes
 from llm.model.layers import learns
 
+BUCKET_ELEMENTS = 1 << 25  # DeepSpeed allocates its default of 5e8 even for a tiny model.
 CACHE_SHARE = {"cpu": 0.4, "cuda": 0.8}  # Of the memory that an engine's weights leave free.
 
 
@@ -53,12 +54,28 @@ def state_bytes(config: GPTConfig, sharding: Sharding, itemsize: int, muon: bool
     }
 
 
-def activation_bytes(config: GPTConfig, length: int, itemsize: int, recompute: bool) -> int:
+def buffer_bytes(config: GPTConfig, sharding: Sharding, itemsize: int) -> int:
+    """What a step needs in passing, beside the state and the activations."""
+    count = sum(s.numel() for name, s in parameter_shapes(config).items() if learns(name, config))
+    if sharding.zero == 0:  # The fp32 matrices, as they were cast for the pass.
+        return 2 * count * (itemsize == 2)
+    # A bucket of gradients on their way, and this worker's own in one flat tensor.
+    return 4 * min(count, BUCKET_ELEMENTS) + 4 * count // sharding.workers * (not sharding.offload)
+
+
+def activation_bytes(
+    config: GPTConfig, length: int, itemsize: int, recompute: bool, fused: bool
+) -> int:
     """What one token keeps for the backward pass, if it keeps its attention over `length`."""
-    hidden = config.mlp_width * (2 if config.classic else 4)
-    block = 8 * config.width + 4 * sum(config.qkv_widths) + hidden + config.heads * length
-    kept = config.layers * (config.width if recompute else block)
-    return itemsize * (kept + 2 * block)  # One block is also at work.
+    queries, keys, _ = config.qkv_widths
+    attention = sum(config.qkv_widths) + 2 * queries + keys + config.heads * length
+    mlp = config.mlp_width * (2 if config.classic else 4)
+    normed = 2 * config.width + (queries + keys) * (config.family == "qwen3")
+    # Unless it is fused, an RMSNorm keeps its input and its output in fp32.
+    norms = normed * (itemsize if fused or config.classic else 8)
+    block = itemsize * (2 * config.width + attention + mlp) + norms
+    kept = config.layers * (itemsize * config.width if recompute else block)
+    return kept + 2 * block  # One block is also at work.
 
 
 def cache_bytes_per_token(config: GPTConfig, itemsize: int) -> int:

@@ -9,11 +9,18 @@ from llm.errors import UserError, require
 from llm.hardware import Hardware, probe_hardware
 from llm.model.config import GPTConfig
 from llm.model.head import chunk_rows
-from llm.model.memory import Sharding, activation_bytes, flops_per_token, head_bytes, state_bytes
+from llm.model.memory import (
+    Sharding,
+    activation_bytes,
+    buffer_bytes,
+    flops_per_token,
+    head_bytes,
+    state_bytes,
+)
 from llm.train.settings import Training
 from llm.workers import Workers
 
-USABLE_MEMORY = 0.85  # The rest is for buffers, fragmentation and the libraries themselves.
+USABLE_MEMORY = 0.85  # The rest is for fragmentation and the libraries themselves.
 FAST_MICRO_BATCH = {"cpu": 4096, "cuda": 65_536}  # Tokens. More gain nothing.
 TYPICAL_FLOPS = {"cuda": 2e14, torch.bfloat16: 1.5e11, torch.float32: 6e10}  # A GPU, or a core.
 COMPILE_REPAID_SECONDS = 150
@@ -124,11 +131,14 @@ def memory_needed(
         kind: work.copies * n for kind, n in state_bytes(config, sharding, itemsize, muon).items()
     }
     parts["weights"] += work.frozen_bytes
+    parts["buffers"] = buffer_bytes(config, sharding, itemsize)
     parts["activations"] = head_bytes(
         config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device])
     )
     flash = hardware.cuda and itemsize == 2
-    return parts, activation_bytes(config, 0 if flash else work.length, itemsize, recompute)
+    return parts, activation_bytes(
+        config, 0 if flash else work.length, itemsize, recompute, hardware.cuda
+    )
 
 
 def _layouts(

@@ -37,7 +37,7 @@ class PretrainSettings(Training):
     data_weight: list[float] | None = None
     """Each --data's share of the batches. Default: its share of the tokens."""
     model: str
-    """A trained model, or a preset: tiny, 3m, 12m, 25m, 124m, 350m, 1b, 3b, 7b or gpt2-124m."""
+    """A model, or a preset: nano, tiny, 3m, 12m, 25m, 124m, 350m, 1b, 3b, 7b or gpt2-124m."""
     optimizer: Literal["adamw", "muon"] | None = None  # type: ignore[assignment]
     """Default: muon for a preset, and adamw for a trained model."""
     schedule: Literal["wsd", "cosine", "constant"] = "wsd"

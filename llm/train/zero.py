@@ -11,11 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from llm.model.gpt import GPT, Block
-from llm.model.memory import Sharding, is_hidden_matrix
+from llm.model.memory import BUCKET_ELEMENTS, Sharding, is_hidden_matrix
 from llm.train.group import Group
 from llm.train.optimizer import Piece, PiecewiseOptimizer
-
-BUCKET_ELEMENTS = 1 << 25  # DeepSpeed allocates its default of 5e8 even for a tiny model.
 
 
 def weights_dtype(sharding: Sharding, dtype: torch.dtype) -> torch.dtype:

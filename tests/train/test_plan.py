@@ -1,12 +1,17 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 
 from llm.errors import UserError
 from llm.hardware import Hardware
 from llm.model.config import preset
+from llm.model.memory import activation_bytes
 from llm.train.plan import Workload, make_plan
 from llm.train.settings import Training, parse_count
 from llm.workers import Workers
+from tests.helpers import CPU, outputs_of, random_model
 
 
 def plan(name, gpus, gigabytes=80, compiler=True, tokens=1e10, **settings):
@@ -59,3 +64,22 @@ def test_the_length_of_a_run():
     assert [parse_count(text) for text in ("10B", "1.5m", "2e3", "7")] == [10**10, 1.5e6, 2000, 7]
     assert Training(out="", batch_size=4, tokens="1K").sized(99, 10).steps == 25
     assert Training(out="", batch_size=4, epochs=2).sized(99, 10).steps == 50
+
+
+@pytest.mark.parametrize("name", ["3m", "gpt2-124m"])
+def test_the_formula_for_activations_is_what_autograd_keeps(name, tokenizer):
+    def kept_and_planned(layers):
+        config, sizes = replace(preset(name, tokenizer.size), layers=layers), {}
+        gpt = random_model(config, tokenizer).build(CPU, torch.bfloat16).requires_grad_()
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            outputs_of(gpt, [0] * 128)
+        kept = sum(sizes.values()) - sum(sizes.get(p.data_ptr(), 0) for p in gpt.parameters())
+        return np.array([kept / 128, activation_bytes(config, 128, 2, False, fused=False)])
+
+    kept, planned = kept_and_planned(2) - kept_and_planned(1)
+    assert planned == pytest.approx(kept, rel=0.1)
