@@ -20,6 +20,7 @@ quickstart: install
 local-cluster: install
 	$(BIN)/python cluster/local.py
 
+# The page's tests need chromium on PATH, and the sandbox's need bwrap.
 test: install
 	$(BIN)/pytest -m "not cluster"
 

@@ -47,10 +47,10 @@ def _race(task: str, data: Path, scratch: Path) -> dict[str, Any]:
 def _batches(data: Path, scratch: Path) -> dict[str, Any]:
     """The peer's seconds for a short run at each batch size."""
     found = {}
-    for task, count in {"arc": 16, "hellaswag": 64}.items():
+    for task, count, sizes in (("arc", 16, (1, 4, 16)), ("hellaswag", 64, (4, 16, 64))):
         tasks = {task: _sample(task, data, scratch, count, shots=task == "arc")}
         model = {"pretrained": SMOL, "dtype": "bfloat16"}
-        found[task] = {size: _peer(model, tasks, size).seconds for size in (1, 4, 16, 64)}
+        found[task] = {size: _peer(model, tasks, size).seconds for size in sizes}
     return found
 
 
