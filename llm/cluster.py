@@ -128,7 +128,9 @@ def _stop_embedded(folder: str) -> None:
         with contextlib.suppress(psutil.Error):
             if any(folder in argument for argument in child.cmdline()):
                 ours += [child, *child.children(recursive=True)]
-    ray.shutdown()
+    # Nothing of theirs outlasts the folder, and Ray would give them a second to tidy up.
+    with mock.patch("ray._private.node.Node.kill_all_processes"):
+        ray.shutdown()
     for process in ours:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

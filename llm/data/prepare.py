@@ -42,6 +42,10 @@ class PrepareSettings(TextSettings):
     validation: float | None = None
     """The share of the text to hold out. Default: 2%, and at most about 20 MB."""
 
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.clean != "none" or self.block or self.exclude)
+
 
 def prepare(settings: PrepareSettings) -> Result:
     """Turn text into Arrow shards, with a validation split and a report of what was dropped."""
@@ -63,10 +67,10 @@ def prepare(settings: PrepareSettings) -> Result:
     digest = hashlib.sha256(f"{settings} {inputs} {[*files]} {tokenizer.fingerprint}".encode())
     work = run.out / ".work" / digest.hexdigest()[:16]
     job = _Job(settings, cut_into_pieces(files, reading), rules, tokenizer, share, run.out, work)
-    if settings.clean != "none" or block or exclude:
+    if settings.has_rules:
         kept = list(job.run("clean", job.judge, len(job.pieces)))
         first = next((piece for piece, count in enumerate(kept) if count), 0)
-        job = replace(job, judged=True, first=first)
+        job = replace(job, first=first)
     if settings.clean != "none":
         job = replace(job, partitions=count_partitions(sum(kept)))
         list(job.run("deduplicate", job.find_copies, job.partitions))
@@ -98,7 +102,6 @@ class _Job:
     validation: float
     out: Location
     work: Location
-    judged: bool = False
     first: int = 0  # The piece that makes sure of a validation split.
     partitions: int = 0
 
@@ -155,7 +158,9 @@ class _Job:
         return vars(tally) | {"shards": shards}
 
     def _reasons(self, piece: int) -> dict[int, str]:
-        stored = (self.work / f"reasons-{piece}.json").read_json() if self.judged else {}
+        stored = (
+            (self.work / f"reasons-{piece}.json").read_json() if self.settings.has_rules else {}
+        )
         reasons = {int(number): reason for number, reason in stored.items()}
         for file in (self.work / f"copies-{partition}" for partition in range(self.partitions)):
             bounds = np.frombuffer(file.read_range(8 * piece, 8 * piece + 16), np.int64)

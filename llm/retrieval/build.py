@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llm.console import progress, say
-from llm.data.readers import TextSettings, find_files
+from llm.data.readers import TextSettings, file_format, find_files
 from llm.errors import require
 from llm.model.device import choose_dtype, local_device
 from llm.model.outside import OutsideModel
@@ -18,6 +18,7 @@ from llm.storage import Location, fingerprint
 from llm.workers import Workers, map_on_workers, request_workers
 
 MOST_PASSAGES, EMBEDDED_AT_ONCE = 500_000, 512  # Every replica holds the index in memory.
+MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".ico", ".mp3", ".mp4", ".woff2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,9 @@ def index(settings: IndexSettings) -> Result:
     require(100 <= settings.passage_bytes <= 2000, "--passage-bytes must be from 100 to 2000")
     out = Location.of(settings.out)
     files = {f: n for f, n in find_files(settings.data).items() if not f.uri.startswith(f"{out}/")}
+    if media := [file for file in files if file_format(file) in MEDIA]:
+        say(f"left out {len(media):,} pictures, sounds or the like, first {media[0]}")
+        files = {file: size for file, size in files.items() if file_format(file) not in MEDIA}
     passages, skipped = _read(settings, list(files))
     encoder = None
     if settings.encoder != "none":

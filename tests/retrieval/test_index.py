@@ -71,6 +71,7 @@ def test_a_passage_names_its_file_and_line_and_no_folder_above(tmp_path):
     sections = [f"# Part{n}\r\n\r\n" + "Some filler goes here. " * 5 + "\r\n\r\n" for n in range(9)]
     (tmp_path / "docs/sub/guide.md").write_bytes("".join(sections).encode("utf-8-sig"))
     (tmp_path / "docs/other.txt").write_text("Nothing much.")
+    (tmp_path / "docs/Logo.PNG").write_bytes(b"\x89PNG\0")
     out = str(tmp_path / "docs/index")
     for _ in range(2):  # The second time, the index lies among the documents.
         run(["index", f"{tmp_path}/docs", "--encoder=none", "--passage-bytes=200", f"--out={out}"])
