@@ -7,7 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Measured, measure, peer, raygpt, read_lines, server, write_records
+from benchmarks.harness import (
+    Measured,
+    measure,
+    peer,
+    race,
+    raygpt,
+    read_lines,
+    server,
+    write_records,
+)
 from llm.evals.tasks import Question, with_shots
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -19,7 +28,7 @@ FILES = {
 }
 PUBLISHED = {"lambada": 0.3256, "arc": 0.4381, "piqa": 0.6289, "wikitext": 29.94}
 PEER_BATCH = {"arc": 4, "hellaswag": 16}  # The best that `batches` found.
-TIMED, COMPARED, ROUNDS = 500, 60, 3
+TIMED, COMPARED = 500, 60
 Files = dict[str, str]  # By split.
 
 
@@ -33,24 +42,20 @@ def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
 
 def _race(task: str, data: Path, scratch: Path) -> dict[str, Any]:
     files = _sample(task, data, scratch, TIMED, shots=task == "arc")
-    ours = [_ours(SMOL, task, files, "bf16") for _ in range(ROUNDS)]
-    theirs = _peer({"pretrained": SMOL, "dtype": "bfloat16"}, {task: files}, PEER_BATCH[task])
-    seconds = sorted(each.seconds for each in ours)
-    return {
-        "seconds": seconds,
-        "peer_seconds": theirs.seconds,
-        "accuracy": [ours[0].result["accuracy"], statistics.mean(theirs.result[task])],
-        "ratio": theirs.seconds / statistics.median(seconds),
-    }
+    ours, theirs, times = race(
+        lambda: _ours(SMOL, task, files, "bf16"),
+        lambda: _peer({"pretrained": SMOL, "dtype": "bfloat16"}, {task: files}, PEER_BATCH[task]),
+    )
+    return times | {"accuracy": [ours.result["accuracy"], statistics.mean(theirs.result[task])]}
 
 
 def _batches(data: Path, scratch: Path) -> dict[str, Any]:
-    """The peer's seconds for a short run at each batch size."""
+    """The peer's seconds for a short run at each batch size, without its imports."""
     found = {}
     for task, count, sizes in (("arc", 16, (1, 4, 16)), ("hellaswag", 64, (4, 16, 64))):
         tasks = {task: _sample(task, data, scratch, count, shots=task == "arc")}
         model = {"pretrained": SMOL, "dtype": "bfloat16"}
-        found[task] = {size: _peer(model, tasks, size).seconds for size in sizes}
+        found[task] = {size: _peer(model, tasks, size).result["seconds"] for size in sizes}
     return found
 
 

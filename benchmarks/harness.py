@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).parents[1]
+ROUNDS, SLOW_SECONDS = 3, 300
 TRANSFORMERS = ["torch==2.13.0", "transformers==5.27.1", "accelerate"]
 PEERS = {
     "transformers": TRANSFORMERS,
@@ -51,7 +53,7 @@ def peer(script: str, job: dict[str, Any], venv_name: str = "transformers") -> l
     if not (venv / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         subprocess.run(
-            [venv / "bin/pip", "install", "--quiet", "--no-compile", *packages],
+            [venv / "bin/pip", "install", "--quiet", *packages],
             check=True,
             stdout=sys.stderr,
         )
@@ -75,6 +77,19 @@ def measure(command: list[str], cache: Path | None = None, memory: bool = False)
         seconds = time.perf_counter() - began
         output.seek(0)
         return Measured(json.loads(output.readlines()[-1]), seconds, largest / 1e9, total / 1e9)
+
+
+def race(
+    ours: Callable[[], Measured], theirs: Callable[[], Measured]
+) -> tuple[Measured, Measured, dict[str, Any]]:
+    """In turn. Gives each side's last run, and the times. A slow peer runs only once."""
+    mine, others = [ours()], [theirs()]
+    for _ in range(ROUNDS - 1):
+        mine.append(ours())
+        others += [theirs()] if others[0].seconds < SLOW_SECONDS else []
+    seconds, peer_seconds = (sorted(run.seconds for run in runs) for runs in (mine, others))
+    ratio = statistics.median(peer_seconds) / statistics.median(seconds)
+    return mine[-1], others[-1], {"seconds": seconds, "peer_seconds": peer_seconds, "ratio": ratio}
 
 
 @contextlib.contextmanager

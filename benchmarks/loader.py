@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import socket
 import subprocess
 import threading
 import time
@@ -23,14 +24,15 @@ MEGABYTES, LATENCY, LENGTH, WORKERS, BATCH = 1000, 0.03, 2048, 8, 256
 
 
 def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
-    if not (local := scratch / "shards").exists():
-        text, tokenizer = write_corpus(data, scratch / "text", MEGABYTES), "openai-community/gpt2"
-        measure(raygpt("prepare", data=text, tokenizer=tokenizer, clean="none", out=local))
     with _distant_store(scratch / "store") as remote:
+        if not (local := scratch / "shards").exists():
+            text, model = write_corpus(data, scratch / "text", MEGABYTES), "openai-community/gpt2"
+            measure(raygpt("prepare", data=text, tokenizer=model, clean="none", out=local))
         for file in Location.of(local).files():
             (remote / file.name).write(file.read())
         cluster.connect()
-        _read(str(local), 0, 1)  # Ray's workers start.
+        for path in (str(local), remote.uri):  # Ray's workers start, and connect.
+            _read(path, 10**3, 1)
         return {
             name: {f"step {step:,}": _read(path, step, 3 * GROUP_STEPS) for step in (0, 10**6)}
             for name, path in {"disk": str(local), "s3": remote.uri}.items()
@@ -67,9 +69,18 @@ def _distant_store(folder: Path) -> Iterator[Location]:
     os.environ.update(AWS_ENDPOINT_URL=f"http://127.0.0.1:{near}", AWS_EC2_METADATA_DISABLED="true")
     os.environ.update(AWS_ACCESS_KEY_ID="any", AWS_SECRET_ACCESS_KEY="any", AWS_REGION="us-east-1")
     try:
+        while not _accepts(port):
+            assert server.poll() is None, "the store did not start: are its usual ports free?"
+            time.sleep(0.2)
+        Location("s3://benchmark/ready").write(b"")
         yield Location("s3://benchmark/shards")
     finally:
         server.kill()
+
+
+def _accepts(port: int) -> bool:
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 async def _relay(near: int, far: int) -> None:

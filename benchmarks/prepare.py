@@ -3,25 +3,27 @@
 import json
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import tokenizers
 
-from benchmarks.corpus import FILES, documents, write_corpus
-from benchmarks.harness import Measured, measure, peer, raygpt
+from benchmarks.corpus import documents, write_corpus
+from benchmarks.harness import ROUNDS, Measured, measure, peer, race, raygpt, read_lines
 from llm.cluster import cores
 from llm.hub import TOKENIZER_FILES, locate
 from llm.storage import Location
 
-TOKENIZER, MEGABYTES, ROUNDS = "openai-community/gpt2", 200, 3
+TOKENIZER, MEGABYTES = "openai-community/gpt2", 200
 
 
 def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
-    cases = {"datatrove": _against_peer, "bare": _rules_off, "growth": _growth, "file": _one_file}
+    cases = {words: partial(_against_peer, words) for words in ("spaces", "spacy")}
+    cases |= {"bare": partial(_rules_off), "growth": partial(_growth), "file": partial(_one_file)}
     results = {name: cases[name](data, scratch) for name in only or cases}
-    return results | {"ratio": results.get("datatrove", {}).get("ratio")}
+    return results | {"ratio": results.get("spaces", {}).get("ratio")}
 
 
 def _corpus(data: Path, scratch: Path, megabytes: int = MEGABYTES) -> Path:
@@ -36,32 +38,34 @@ def _ours(text: Path, scratch: Path, clean: str, memory: bool = False) -> Measur
     )
 
 
-def _against_peer(data: Path, scratch: Path) -> dict[str, Any]:
+def _against_peer(words: str, data: Path, scratch: Path) -> dict[str, Any]:
     """Its words come from spaCy by default. Split at spaces, they are ours, and it is faster."""
-    corpus = _corpus(data, scratch)
-    seconds = sorted(_ours(corpus, scratch, "english").seconds for _ in range(ROUNDS))
+    corpus, out = _corpus(data, scratch), scratch / words
+    job = {"data": str(corpus), "out": str(out), "words": words, "tasks": cores()}
+    job |= {"tokenizer": _tokenizer_file(), "workers": cores()}
+
+    def theirs() -> Measured:
+        Location.of(out).delete()
+        return measure(peer("clean.py", job, "datatrove"))
+
+    _, last, times = race(lambda: _ours(corpus, scratch, "english"), theirs)
     columns = [pa.ipc.open_file(file).read_all() for file in (scratch / "shards").glob("*.arrow")]
     rows = pa.concat_tables(columns).select(["source", "line"]).to_pylist()
     kept = {f"{Path(row['source']).name}:{row['line']}" for row in rows}
-    texts = {r["id"]: r["text"] for f in corpus.iterdir() for r in map(json.loads, f.open())}
-    results: dict[str, Any] = {"seconds": seconds, "documents": len(texts), "kept": len(kept)}
-    for words in ("spacy", "spaces"):
-        job = {"data": str(corpus), "out": str(scratch / words), "words": words, "tasks": FILES}
-        job |= {"tokenizer": _tokenizer_file(), "workers": cores()}
-        theirs = measure(peer("clean.py", job, "datatrove"))
-        ids = {
-            id for file in (scratch / words / "ids").iterdir() for id in file.read_text().split()
-        }
-        # Which of two equal copies stays is no disagreement.
-        differing = {texts[id] for id in kept} ^ {texts[id] for id in ids}
-        results[words] = theirs.result | {
-            "seconds": theirs.seconds,
-            "kept": len(ids),
+    ids = {id for file in (out / "ids").iterdir() for id in file.read_text().split()}
+    texts = {record["id"]: record["text"] for f in corpus.iterdir() for record in read_lines(f)}
+    # Which of two equal copies stays is no disagreement.
+    differing = {texts[id] for id in kept} ^ {texts[id] for id in ids}
+    return (
+        times
+        | last.result
+        | {
+            "documents": len(texts),
+            "kept": [len(kept), len(ids)],
             "same_verdict": 1 - len(kept ^ ids) / len(texts),
             "same_verdict_by_text": 1 - len(differing) / len(texts),
-            "ratio": theirs.seconds / statistics.median(seconds),
         }
-    return results | {"ratio": results["spacy"]["ratio"]}
+    )
 
 
 def _rules_off(data: Path, scratch: Path) -> dict[str, Any]:

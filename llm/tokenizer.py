@@ -162,21 +162,27 @@ class Tokenizer:
     @cached_property
     def word_rule(self) -> str | None:
         """Its name, if it is a usual one."""
-        first = self._parts["pre_tokenizer"] or {}
-        steps = [
-            step for step in first.get("pretokenizers", [first]) if step.get("use_regex", True)
-        ]
+        steps = [step for step in self._cutting_steps if step.get("use_regex", True)]
         rule = tuple(step.get("pattern", {}).get("Regex", step.get("type")) for step in steps)
-        isolates = all(
-            step.get("behavior", "Isolated") == "Isolated" or step["invert"] for step in steps
-        )
-        return WORD_RULES.get(rule) if isolates else None
+        keeps = {(step.get("behavior", "Isolated"), step.get("invert", False)) for step in steps}
+        return WORD_RULES.get(rule) if keeps <= {("Isolated", False), ("Removed", True)} else None
 
     @cached_property
     def encodes_words_alone(self) -> bool:
         """Whether a word's ids are the same wherever it stands."""
-        plain = self._parts["normalizer"] in (None, {"type": "NFC"})
-        return bool(self.word_rule and plain and not self._parts["model"].get("dropout"))
+        kinds, last = [step.get("type") for step in self._cutting_steps], self._cutting_steps[-1]
+        return bool(
+            self.word_rule
+            and "ByteLevel" not in kinds[:-1]
+            and not last.get("add_prefix_space")
+            and self._parts["normalizer"] in (None, {"type": "NFC"})
+            and not self._parts["model"].get("dropout")
+        )
+
+    @property
+    def _cutting_steps(self) -> list[dict[str, Any]]:
+        first = self._parts["pre_tokenizer"] or {}
+        return first.get("pretokenizers") or [first]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

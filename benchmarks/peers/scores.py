@@ -2,9 +2,11 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import lm_eval
+import lm_eval.models.huggingface
 from lm_eval.tasks.hellaswag.utils import process_docs
 
 job = json.loads(sys.argv[1])
@@ -39,6 +41,7 @@ def task(name, files):
     }
 
 
+began = time.perf_counter()
 results = lm_eval.simple_evaluate(
     job["backend"],
     job["arguments"],
@@ -49,4 +52,5 @@ results = lm_eval.simple_evaluate(
     task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
 )
 rows = {n: sorted(found, key=lambda row: row["doc_id"]) for n, found in results["samples"].items()}
-print(json.dumps({name: [bool(row["acc"]) for row in found] for name, found in rows.items()}))
+verdicts = {name: [bool(row["acc"]) for row in found] for name, found in rows.items()}
+print(json.dumps(verdicts | {"seconds": time.perf_counter() - began}))

@@ -21,6 +21,7 @@ IDEOGRAPH = re.compile("[" + "".join(f"{chr(a)}-{chr(b)}" for a, b in UNSPACED) 
 MOST_WORDS = 64  # Of a query.
 # English words that say nothing of a subject. Documents seldom ask, so some would seem rare.
 POINTERS = {"it", "its", "that", "this", "they", "them", "their", "those", "these", "he", "she"}
+POINTERS |= {"him", "his", "her"}
 FILLERS = POINTERS | {"who", "what", "when", "where", "which", "why", "how", "i", "me", "my", "you"}
 FILLERS |= {"a", "an", "the", "is", "are", "was", "were", "do", "does", "did", "can", "should", "s"}
 FILLERS |= {"and", "or", "of", "to", "in", "on", "for", "about", "tell", "more", "please", "so"}
@@ -80,8 +81,9 @@ def words_of(query: str) -> list[str]:
 
 def follows_on(question: str) -> bool:
     """Whether its subject seems to lie in an earlier question."""
-    words = set(words_of(question))
-    return words <= FILLERS or bool(words & POINTERS)
+    words = words_of(question)
+    continues = words[:1] == ["and"] or words[:2] in (["what", "about"], ["how", "about"])
+    return continues or FILLERS.issuperset(words) or not POINTERS.isdisjoint(words)
 
 
 def _spaced(text: str) -> str:

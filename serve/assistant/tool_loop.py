@@ -36,10 +36,6 @@ class ToolLoop:
             if turn.finish != "tool_calls":
                 return
             tokens_left = body.most_tokens and body.most_tokens - len(turn.choices)
-            if tokens_left == 0:
-                yield [Delta(0, finish="length")]
-                return
-
             (request,), messages = self.work.orders[-1].readers, list(body.messages)
             calls = list(turn.calls.values())[:MOST_CALLS]
             # Half of what is free, so that later rounds have some too.
@@ -60,6 +56,11 @@ class ToolLoop:
             body, dropped = await asyncio.to_thread(served.shorten, body)
             if dropped:
                 yield [Delta(0, extras={"dropped_messages": dropped})]
+            free = served.engine.context - len(await asyncio.to_thread(served.render, body))
+            if tokens_left == 0 or free <= 0:
+                yield [Delta(0, finish="length")]
+                return
+            body = body.but(max_tokens=tokens_left and min(tokens_left, free))
             updates = await self.work.start(body)
 
     async def _run(self, call: Call, tokens: int) -> tuple[ToolRun, dict[str, Any]]:

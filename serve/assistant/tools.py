@@ -77,12 +77,13 @@ class Toolbox:
                 if isinstance(result, Found)
                 else to_jsonable_python(result, fallback=str)
             }
-        except ValidationError as error:
-            first = error.errors()[0]
-            return {"error": ": ".join([*map(str, first["loc"]), first["msg"]])}
         except UserError as error:
             return {"error": str(error)}
-        except (Exception, SystemExit) as error:  # Its message may hold a secret.
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ValidationError) and error.title == f"call[{name}]":
+                first = error.errors()[0]
+                return {"error": ": ".join([*map(str, first["loc"]), first["msg"]])}
+            # Any other message may hold a secret.
             logger.info(json.dumps({"tool": name, "error": repr(error)}))
             return {"error": type(error).__name__}
 

@@ -2,7 +2,7 @@
 import { blankAnswer, json, streamAnswer } from "./api.js";
 import * as chats from "./chats.js";
 import { byId, make } from "./dom.js";
-import { answerView, chatView, winRatesView } from "./view.js";
+import { answerView, chatView, endingOf, winRatesView } from "./view.js";
 
 const SEARCHES = { vote: "Majority vote", best_of: "Best of 8", tree: "Tree search" };
 const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
@@ -93,7 +93,7 @@ async function ask(question, replaced) {
   } finally {
     if (running === mine) open(saved);
   }
-  if (isLost() && answers[0].error) throw new Error(answers[0].error);
+  if (isLost()) throw new Error(`The earlier answer is kept. ${endingOf(answers[0]) ?? "The new one was empty."}`);
 }
 
 async function rank(turn, ranks) {

@@ -11,6 +11,8 @@ const ENDINGS = {
 const PLACES = ["1st", "2nd", "3rd", "4th", "5th", "6th", "7th", "8th"];
 const letter = (index) => String.fromCharCode(65 + index);
 
+export const endingOf = (answer) => answer.error ?? ENDINGS[answer.finish];
+
 export function chatView(chat, busy, onRank) {
   const gone = forgotten(chat);
   const note = "The turns above no longer fit the model's context. The developer message is kept.";
@@ -30,7 +32,7 @@ function turnView(turn, isLast, busy, isGone, onRank) {
 }
 
 export function answerView(answer, withSources = true) {
-  const ending = answer.error ?? ENDINGS[answer.finish];
+  const ending = endingOf(answer);
   return [
     answer.reasoning_content && folded("Reasoning", answer.reasoning_content),
     ...answer.tool_runs.map((run) => folded(`${run.name} ${JSON.stringify(run.arguments)}`, run.result, "tool")),

@@ -2,7 +2,11 @@ import random
 
 import numpy as np
 import pytest
+import tokenizers
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import ByteLevel, Punctuation, Sequence, Split
 
+from llm.data.bpe import WORDS
 from llm.data.bulk import encode_in_bulk
 from llm.tokenizer import Tokenizer
 
@@ -39,9 +43,21 @@ def test_words_that_are_looked_up_give_the_tokenizers_own_ids(name, tokenizer, f
         assert found == tokenizer.encode_all(texts)
 
 
-def test_a_tokenizer_whose_tokens_span_words_is_given_whole_texts(tokenizer):
-    spanning = Tokenizer(
-        tokenizer.definition.replace(r"|\\s+(?!\\S)", ""), tokenizer.settings, None
-    )
-    assert not spanning.encodes_words_alone
-    assert encode_in_bulk(spanning, ["a  b c"])[0].tolist() == spanning.encode("a  b c")
+@pytest.mark.parametrize(
+    "cutter",
+    [
+        ByteLevel(add_prefix_space=True),
+        ByteLevel(add_prefix_space=False, use_regex=False),
+        Sequence([Punctuation("contiguous"), ByteLevel(add_prefix_space=False)]),
+        Sequence(
+            [ByteLevel(add_prefix_space=False, use_regex=False), Split(Regex(WORDS), "isolated")]
+        ),
+        None,
+    ],
+)
+def test_any_other_tokenizer_is_given_whole_texts(tokenizer, cutter):
+    changed = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    changed.pre_tokenizer = cutter
+    other, text = Tokenizer(changed.to_str(), tokenizer.settings, None), "a  b\nthe... end"
+    assert not other.encodes_words_alone
+    assert encode_in_bulk(other, [text])[0].tolist() == other.encode(text)
