@@ -11,6 +11,7 @@ from llm.console import say
 from llm.errors import require
 from llm.model.stored import Model
 from llm.runs import Result
+from llm.sharing import require_shared
 from llm.storage import Location
 
 
@@ -30,6 +31,7 @@ def export(settings: ExportSettings) -> Result:
     """Write a model as a Hugging Face folder, or as a GGUF file."""
     model, out = Model.open(settings.model), Location.of(settings.out)
     require(not out.is_file() and not out.children(), f"--out {out} is there already")
+    require_shared([], out.parent)
     if settings.format == "hf":
         require(settings.precision == "fp32", "--precision is for --format gguf")
         model.save(out)

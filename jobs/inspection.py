@@ -17,6 +17,7 @@ from llm.data.records import RecordSettings, encode_records, field_names
 from llm.data.sequences import Example, Sequence
 from llm.errors import UserError, require
 from llm.model.stored import Model
+from llm.rl.settings import RLSettings
 from llm.runs import Result
 from llm.tokenizer import Tokenizer
 from llm.train.finetune import with_some_template
@@ -30,6 +31,8 @@ class InspectSettings(RecordSettings):
     """Whose view to show. Default: dpo for preferences, sft for answers, ppo for bare prompts."""
     seq_len: int | None = None
     """The longest sequence, in tokens. Default: the model's context."""
+    max_tokens: int = RLSettings.max_tokens
+    """For ppo and grpo: what a prompt must leave for its response."""
     show: int | None = None
     """How many records to show. Default: 3, or with --json, all."""
 
@@ -47,7 +50,8 @@ def inspect(settings: InspectSettings) -> Result:
     with first.blamed() as fields:
         stage = settings.stage or _likely_stage(standardise(fields, field_names(settings.columns)))
     tokenizer = (with_some_template(model) if stage == "sft" else model).tokenizer
-    encoder = settings.encoder(tokenizer, settings.seq_len or model.config.context, None)
+    answer = settings.max_tokens * (stage in ("ppo", "grpo"))
+    encoder = settings.encoder(tokenizer, (settings.seq_len or model.config.context) - answer, None)
     encoders: dict[str, Any] = {
         "sft": encoder.conversation,
         "reward": encoder.ranking,

@@ -1,6 +1,7 @@
 """`raygpt run`: a YAML file of stages, each of which takes up where the last left off."""
 
 import dataclasses
+import json
 import shlex
 from dataclasses import dataclass, field
 from importlib import resources
@@ -61,7 +62,7 @@ def run_recipe(settings: RecipeSettings) -> Result:
         if workers := getattr(stage.settings, "workers", None):
             request_workers(workers, f"--{stage.command.name}.workers")
     for stage in stages:
-        results[stage.command.name] = stage.command.function(stage.settings)
+        results[stage.command.name] = _run(stage, Location.of(settings.out), results)
         if status := results[stage.command.name].get("exit_status"):
             say(f"{stage.command.name} did not pass, so the recipe stops here")
             return results | {"exit_status": status}
@@ -69,6 +70,18 @@ def run_recipe(settings: RecipeSettings) -> Result:
     if writers := [stage for stage in stages if stage.command.name in WRITERS]:
         say(f"Serve the model with: raygpt serve --model {shlex.quote(writers[-1].settings.out)}")
     return results
+
+
+def _run(stage: Stage, out: Location, earlier: Result) -> Result:
+    """`eval` and `export` refuse to write twice, so what they did is remembered for them."""
+    if stage.command.name not in ("eval", "export") or not stage.settings.out:
+        return stage.command.function(stage.settings)
+    note, written = out / f".{stage.command.name}.json", Location.of(stage.settings.out)
+    given = json.dumps([repr(stage.settings), earlier], sort_keys=True)
+    is_there = written.is_file() or written.is_folder()
+    if not (is_there and note.is_file() and note.read_json()["given"] == given):
+        note.write_json({"given": given, "result": stage.command.function(stage.settings)})
+    return note.read_json()["result"]
 
 
 def resolve(settings: RecipeSettings, check_inputs: bool = True) -> list[Stage]:
@@ -151,10 +164,15 @@ def _flags(command: Command, values: dict[str, Any], out: str) -> list[str]:
     return flags
 
 
+def inputs_of(settings: Any) -> dict[str, list[str]]:
+    """The settings that may name files, each as a list."""
+    given = {name: value for name, value in vars(settings).items() if name in INPUTS and value}
+    return {name: [value] if isinstance(value, str) else value for name, value in given.items()}
+
+
 def _check_inputs(stage: Stage, out: str) -> None:
-    for name in INPUTS:
-        value = getattr(stage.settings, name, None) or []
-        for given in [value] if isinstance(value, str) else value:
+    for name, paths in inputs_of(stage.settings).items():
+        for given in paths:
             path = split_suffix(given)[0]
             if path.startswith(("http://", "https://")) or "*" in path:
                 continue

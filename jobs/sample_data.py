@@ -16,6 +16,7 @@ from typing import Any
 from llm.console import say
 from llm.data.split import lot
 from llm.runs import Result, Run
+from llm.storage import Location
 
 SKIPPED = {"site-packages", "test", "tests", "idle_test", "encodings", "pydoc_data", "lib2to3"}
 HELD_OUT_SHARE = 0.06
@@ -39,7 +40,9 @@ def follows_rule(answer: str) -> bool:
 
 def write_sample_data(settings: SampleDataSettings) -> Result:
     """Held-out modules are kept out of the corpus too, so that no stage has seen them."""
-    run = Run.open("sample-data", settings, {"python": sys.version})
+    present = [file.name for file in Location.of(settings.out).children()]
+    ours = [name for name in present if name.startswith(("corpus", "conversations", "rule-made"))]
+    run = Run.open("sample-data", settings, {"python": sys.version}, writes=ours)
     if run.result:
         return run.result
     corpus = list(topics.values())

@@ -1,19 +1,19 @@
 """Packs the local files that a command names, so that it can run elsewhere."""
 
-import ast
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from jobs.commands import find_command
-from jobs.recipe import INPUTS, RecipeSettings, resolve
+from jobs.recipe import RecipeSettings, inputs_of, resolve
 from llm.data.readers import match_glob
-from llm.errors import UserError, require
+from llm.errors import require
 from llm.evals.tasks import labels_file
 from llm.hub import split_suffix
 from llm.model.config import PRESETS
 from llm.storage import Location
+from llm.user_code import imported_neighbours
 from serve.assistant.settings import BUILT_IN_TOOLS
 
 MOST_BYTES = 100 << 20
@@ -52,9 +52,7 @@ class Shipment:
 
     def _redirect(self, settings: Any, prefix: str, out: str | None) -> list[str]:
         flags = []
-        for name in INPUTS:
-            value = getattr(settings, name, None) or []
-            paths = [value] if isinstance(value, str) else value
+        for name, paths in inputs_of(settings).items():
             found = [path for pattern in paths for path in _expand(pattern)]
             made_there = (f"{out.rstrip('/')}/",) if out else ()
             shipped = [
@@ -83,7 +81,7 @@ class Shipment:
         if labels := labels_file(source):
             files[Path(labels.uri)] = labels.size()
         if path.suffix == ".py":
-            files |= {file: file.stat().st_size for file in _imported_neighbours(root)}
+            files |= {file: file.stat().st_size for file in imported_neighbours(root)}
             if (beside := root.with_name("requirements.txt")).is_file():
                 self.read_requirements(beside)
         if sum(files.values()) > self._room:
@@ -109,19 +107,3 @@ def _expand(pattern: str) -> list[str]:
     return [
         file.uri if os.path.isabs(pattern) else os.path.relpath(file.uri) for file in found
     ] or [pattern]
-
-
-def _imported_neighbours(script: Path) -> set[Path]:
-    """The script, and the files and folders beside it that it imports, directly or not."""
-    files = [script]
-    for file in files:
-        try:
-            nodes = list(ast.walk(ast.parse(file.read_bytes())))
-        except SyntaxError as error:
-            raise UserError(f"{file}:{error.lineno}: {error.msg}") from None
-        names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
-        names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module]
-        for top in {name.partition(".")[0] for name in names}:
-            found = [*script.parent.glob(f"{top}.py"), *script.parent.glob(f"{top}/**/*.py")]
-            files += [path for path in found if path not in files]
-    return set(files)

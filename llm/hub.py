@@ -8,6 +8,7 @@ from llm.storage import Location
 
 TOKENIZER_FILES = ["*.json", "*.jinja"]
 MODEL_FILES = [*TOKENIZER_FILES, "model*.safetensors"]
+USUAL_FOLDERS = ("runs", "out", "output", "outputs", "models", "checkpoints", "data")
 
 
 def locate(name: str, hub_files: list[str], revision: str | None = None) -> Location:
@@ -42,9 +43,9 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 def looks_like_hub_name(name: str) -> bool:
     """A mistyped path is not sent to the hub."""
-    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not os.path.exists(
-        name.split("/")[0]
-    )
+    owner = name.split("/")[0]
+    is_path = owner in USUAL_FOLDERS or os.path.exists(owner)
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not is_path
 
 
 def hub_source(folder: Location) -> tuple[str, str] | None:

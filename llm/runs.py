@@ -1,16 +1,19 @@
 """A stage's --out folder: what it was run with, and whether it has finished."""
 
 import dataclasses
+import fcntl
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import metadata
-from typing import Any
+from typing import Any, BinaryIO
+from weakref import WeakValueDictionary
 
 import yaml
 
 from llm.console import say
-from llm.errors import require
+from llm.errors import UserError, require
 from llm.sharing import require_shared
 from llm.storage import Location
 
@@ -24,12 +27,16 @@ OUTPUTS = {
     "tokenizer.json",
     "result.json",
 }
+SIDE_OUTPUTS = {"report.json", ".work", "chat_template.jinja", "tokenizer_config.json"}
+SIDE_OUTPUTS |= {"tensorboard", "reference.safetensors", "passages.sqlite", "vectors.safetensors"}
+_locks: WeakValueDictionary[Location, BinaryIO] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class Run:
     out: Location
     result: Result | None
+    lock: BinaryIO | None = None
 
     @staticmethod
     def open(
@@ -38,18 +45,21 @@ class Run:
         inputs: dict[str, str],
         free: tuple[str, ...] = (),
         shared: Iterable[Location] = (),
+        writes: Iterable[str] = (),
     ) -> "Run":
         """Start a run in `settings.out`, or take up the same run again.
 
         `inputs` maps the settings that name files to their fingerprints, which count in place of
         the names. The `free` settings may change without making it another run. Workers will
-        read the `shared` files.
+        read the `shared` files. It `writes` some files that other stages do not.
         """
         out = Location.of(settings.out)
         require(not out.is_file(), f"--out {out} is a file")
-        present = OUTPUTS & {child.name for child in out.children()}
+        names = {child.name for child in out.children()}
+        present = names & OUTPUTS
         require(
-            stored_config(out) or not (present or (out / "config.yaml").is_file()),
+            stored_config(out)
+            or names.isdisjoint({"config.yaml", *OUTPUTS, *SIDE_OUTPUTS, *writes}),
             f"--out {out} holds files that raygpt would overwrite: choose another folder",
         )
         if present - {"metrics.jsonl"}:
@@ -63,6 +73,7 @@ class Run:
             say(f"{command}: {out} is already finished")
             return Run(out, (out / "result.json").read_json())
         require_shared(shared, out)
+        lock = _lock(out) if out.is_local else None
         config = {
             "command": command,
             "settings": _values(settings),
@@ -71,7 +82,7 @@ class Run:
             "versions": {name: _version(name) for name in VERSIONED},
         }
         _write_config(out, config)
-        return Run(out, None)
+        return Run(out, None, lock)
 
     def record(self, name: str, choices: dict[str, Any]) -> None:
         """Add to config.yaml what could be settled only once the workers were known."""
@@ -79,6 +90,8 @@ class Run:
 
     def finish(self, result: Result) -> Result:
         (self.out / "result.json").write_json(result)
+        if self.lock:
+            self.lock.close()
         return result
 
 
@@ -121,6 +134,20 @@ def differences(
         elif before != value and name not in inputs:
             changes.append(f"{flag} was {before}, and is now {value}")
     return changes
+
+
+def _lock(out: Location) -> BinaryIO:
+    """It is held until the run finishes, or is dropped, or its process ends."""
+    if (held := _locks.get(out)) is None or held.closed:
+        os.makedirs(out.uri, exist_ok=True)
+        held = _locks[out] = open((out / ".lock").uri, "ab")  # noqa: SIM115
+    try:
+        fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"--out {out} is in use by a command that is still running") from None
+    except OSError:  # Some network filesystems have no locks.
+        pass
+    return held
 
 
 def _write_config(out: Location, config: dict[str, Any]) -> None:

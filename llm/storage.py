@@ -56,6 +56,10 @@ class Location:
         return posixpath.basename(self.uri)
 
     @property
+    def parent(self) -> "Location":
+        return Location(posixpath.dirname(self.uri))
+
+    @property
     def is_local(self) -> bool:
         return "://" not in self.uri
 

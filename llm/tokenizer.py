@@ -24,12 +24,14 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s"
     r"| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Ours. Words keep one leading space or mark, digits come singly, and line ends go with punctuation.
+WORDS = _WORDS % (r"[\p{L}\p{M}]", "", r"\p{L}\p{M}")
 WORD_RULES = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_WORDS % (r"\p{L}", "{1,3}", r"\p{L}"),): "llama-bpe",
     (_WORDS % (r"\p{L}", "", r"\p{L}"),): "qwen2",
-    (_WORDS % (r"[\p{L}\p{M}]", "", r"\p{L}\p{M}"),): "qwen35",
+    (WORDS,): "qwen35",
 }
 
 

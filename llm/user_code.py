@@ -1,10 +1,12 @@
 """A function in the user's own file, named as FILE.py:NAME."""
 
+import ast
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -31,7 +33,9 @@ class UserFunction:
 
     @property
     def fingerprint(self) -> str:
-        return f"{fingerprint(self.file.files())}:{self.name}"
+        near = imported_neighbours(Path(self.file.uri)) if self.file.is_local else ()
+        files = sorted({self.file, *map(Location.of, near)}, key=str)
+        return f"{fingerprint({file: file.size() for file in files})}:{self.name}"
 
     def find(self) -> Callable[..., Any]:
         """Run the file once, as a module that can import its neighbours."""
@@ -55,3 +59,19 @@ class UserFunction:
         lines = [frame.lineno for frame in frames if frame.filename == str(self.file)]
         place = lines[-1] if lines else self.name
         return UserError(f"{self.file}:{place}: {type(error).__name__}: {error}")
+
+
+def imported_neighbours(script: Path) -> set[Path]:
+    """The script, and the files and folders beside it that it imports, directly or not."""
+    files = [script]
+    for file in files:
+        try:
+            nodes = list(ast.walk(ast.parse(file.read_bytes())))
+        except SyntaxError as error:
+            raise UserError(f"{file}:{error.lineno}: {error.msg}") from None
+        names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+        names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module]
+        for top in {name.partition(".")[0] for name in names}:
+            found = [*script.parent.glob(f"{top}.py"), *script.parent.glob(f"{top}/**/*.py")]
+            files += [path for path in found if path not in files]
+    return set(files)

@@ -63,9 +63,12 @@ class Service:
         return list(dict.fromkeys(served.version.name for served in self.versions))
 
     def find(self, body: Body) -> Served:
-        """By name or by version. Clients insist on a name, so any finds a model that is alone."""
+        """By name, version or folder. Clients insist on a name, so any finds a lone model."""
         found = [s for s in self.versions if body.model in (s.version.name, s.version.label)]
-        if not found and len(self.names) > 1:
+        found = found or [
+            s for s in self.versions if body.model == s.version.label.rpartition("@")[0]
+        ]
+        if not found and (len(self.names) > 1 or "@" in (body.model or "")):
             message = f"no model {body.model!r}; the models are {self.names}"
             raise ApiError(404, message, "model_not_found")
         found = found or self.versions

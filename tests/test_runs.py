@@ -2,8 +2,10 @@ from dataclasses import dataclass
 
 import pytest
 
+from jobs.sample_data import SampleDataSettings, write_sample_data
 from llm.errors import UserError
 from llm.runs import Run
+from tests.helpers import raygpt
 
 
 @dataclass
@@ -42,3 +44,17 @@ def test_the_users_own_files_are_not_overwritten(tmp_path, name):
     with pytest.raises(UserError, match="would overwrite"):
         reopen(tmp_path)
     assert (tmp_path / name).read_text() == "a: !mine"
+
+
+def test_a_folder_that_another_process_is_writing_is_refused(tmp_path):
+    settings = SampleDataSettings(out=str(tmp_path))
+    running = Run.open("sample-data", settings, {})
+    assert "in use" in raygpt("sample-data", "--out", tmp_path).stderr
+    running.finish({})
+
+
+@pytest.mark.parametrize("name", ["corpus.jsonl", "report.json", "chat_template.jinja"])
+def test_a_users_file_is_never_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match="would overwrite"):
+        write_sample_data(SampleDataSettings(out=str(tmp_path)))

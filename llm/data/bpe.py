@@ -15,16 +15,11 @@ from llm.data.split import lot
 from llm.errors import require
 from llm.runs import Result, Run
 from llm.storage import Location, fingerprint
-from llm.tokenizer import Tokenizer
+from llm.tokenizer import WORDS, Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST_VOCABULARY = 256 + 1 + len(CONTROL_TOKENS)
 PROBED_TEXTS = 256
-# Words keep one leading space or mark, digits come singly, and line ends stay with punctuation.
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,5 +108,4 @@ def _sample(files: dict[Location, int], settings: TokenizerSettings) -> Iterator
             if document.text.strip():
                 yield document.text
                 allowance -= len(document.text)
-    if reading.skipped:
-        say(f"skipped {len(reading.skipped):,} broken records, first {reading.skipped[0]}")
+    reading.report()

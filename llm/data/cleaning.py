@@ -17,7 +17,12 @@ from llm.storage import Location
 Preset = Literal["none", "basic", "english"]
 EXCLUDED_WORDS = 13  # In a row, as GPT-3 was checked.
 # Each pattern is tried only where its cue is present. The endings keep `x@self.weight` as it is.
-ENDINGS = "com|org|net|edu|gov|mil|info|biz|io|co|me|eu|uk|de|fr|it|es|nl|pl|ru|cn|jp|kr|in|br|ca"
+ENDINGS = (
+    "com|org|net|edu|gov|mil|int|info|biz|name|io|co|me|ai|app|dev|tech|xyz|online|email|cloud|eu|"
+    "uk|ie|de|at|ch|fr|be|it|es|pt|nl|se|no|dk|fi|is|pl|cz|sk|hu|ro|bg|gr|hr|si|rs|ee|lv|lt|ua|by|"
+    "ru|kz|tr|il|ir|ae|sa|eg|ma|za|ng|ke|cn|tw|hk|jp|kr|in|pk|bd|lk|sg|my|th|vn|ph|id|au|nz|us|ca|"
+    "mx|br|ar|cl|pe|uy|ve"
+)
 DOMAIN = rf"(?!self\.)(?:[\w-]{{1,63}}\.){{1,5}}(?:{ENDINGS})(?![\w(])"
 EMAIL = rf"(?<![\w.+-])(?!git@)[\w.+-]{{1,64}}@{DOMAIN}"
 KEY_STARTS = (

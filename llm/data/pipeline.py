@@ -41,7 +41,8 @@ def map_in_order(
     # Readers take no CPU, or they would wait for ever on nodes whose workers hold them all.
     reader = {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=1)}
     # An embedded Ray has spare logical CPUs, and each more process would take seconds to start.
-    most = ray.data.TaskPoolStrategy(size=cluster.cores() if cluster.is_embedded() else None)
+    limited = cluster.is_embedded() and count > cluster.cores()
+    most = ray.data.TaskPoolStrategy(size=cluster.cores() if limited else None)
     dataset = numbers.map(run, **(reader if ahead_bytes else {"num_cpus": 1, "compute": most}))
     options = dataset.context.execution_options
     options.preserve_order = True

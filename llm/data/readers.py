@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from llm.console import say
 from llm.errors import UserError, require
 from llm.storage import Location
 
@@ -46,6 +47,10 @@ class Reading:
         if self.skipped is None:
             raise UserError(complaint) from None
         self.skipped.append(complaint)
+
+    def report(self) -> None:
+        if self.skipped:
+            say(f"skipped {len(self.skipped):,} broken records, first {self.skipped[0]}")
 
 
 @dataclass(frozen=True)

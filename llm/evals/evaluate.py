@@ -11,7 +11,7 @@ import numpy as np
 
 from llm.console import output
 from llm.data.examples import Encoder
-from llm.data.readers import TextSettings, find_files
+from llm.data.readers import Reading, TextSettings, find_files
 from llm.data.records import encode_records, field_names
 from llm.engine.engine import EngineSettings
 from llm.errors import UserError, require
@@ -89,9 +89,13 @@ def evaluate(settings: EvalSettings) -> Result:
     """Every score has an interval of 95%."""
     out = Location.of(settings.out) if settings.out else None
     require(not out or not (out.is_file() or out.is_folder()), f"--out {out} is there already")
+    require_shared([], out and out.parent)
+    reading = settings.reading()
     names = [settings.model, *([settings.baseline] if settings.baseline else [])]
     subjects = [_open(name, settings) for name in names]
-    ours, *theirs = map(_measure(settings, subjects), subjects)
+    measure = _measure(settings, subjects, reading)
+    reading.report()
+    ours, *theirs = map(measure, subjects)
     result, rows = ours.figures | {"examples": len(ours.rows)}, ours.rows
     output.print(_describe(ours.figures) + f", over {len(rows):,} examples")
     for baseline in theirs:
@@ -127,9 +131,11 @@ def _open(name: str, settings: EvalSettings) -> LocalModel | Endpoint:
     return LocalModel(model, settings, request_workers(settings.workers))
 
 
-def _measure(settings: EvalSettings, subjects: list[Any]) -> Callable[[Any], Measured]:
+def _measure(
+    settings: EvalSettings, subjects: list[Any], reading: Reading
+) -> Callable[[Any], Measured]:
     """The examples are read once, so that every subject gets the same."""
-    task, reading = settings.task, settings.reading()
+    task = settings.task
 
     def some(examples: list[T]) -> list[T]:
         count = min(settings.limit or len(examples), len(examples))
@@ -143,7 +149,7 @@ def _measure(settings: EvalSettings, subjects: list[Any]) -> Callable[[Any], Mea
         prints = {model.tokenizer.fingerprint for model in models}
         require(len(prints) == 1, "perplexities compare only between models with one tokenizer")
         windows, bytes_per_token = read_windows(
-            settings, min(models, key=lambda m: m.config.context), settings.seq_len
+            settings, min(models, key=lambda m: m.config.context), settings.seq_len, reading
         )
         windows = some(windows)
         size = bytes_per_token * sum(len(window) - 1 for window in windows)
@@ -175,8 +181,6 @@ def _measure(settings: EvalSettings, subjects: list[Any]) -> Callable[[Any], Mea
     pool = questions = read_questions(task, [*files], reading)
     if settings.shot_data:
         pool = read_questions(task, [*find_files(settings.shot_data)], reading)
-    if reading.skipped:
-        output.print(f"skipped {len(reading.skipped):,} broken records, first {reading.skipped[0]}")
     questions = with_shots(some(questions), pool, settings.shots, settings.seed)
     return lambda subject: answer_questions(task, subject, questions, settings.max_tokens)
 

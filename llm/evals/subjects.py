@@ -16,7 +16,7 @@ from llm.errors import UserError
 from llm.evals.tasks import Question
 from llm.messages import Conversation, Message
 from llm.model.stored import Model
-from llm.web import KEY_VARIABLE, post_json
+from llm.web import KEY_VARIABLE, is_loopback, post_json
 from llm.workers import Workers, map_on_workers
 
 T = TypeVar("T")
@@ -107,6 +107,12 @@ class Endpoint:
 
     address: str
 
+    @property
+    def _key(self) -> str | None:
+        """The key of our own server is not for another host, unless the user says so."""
+        own = os.environ.get(KEY_VARIABLE) if is_loopback(self.address) else None
+        return os.environ.get("RAYGPT_ENDPOINT_KEY", own)
+
     def weigh(self, questions: list[Question]) -> list[list[Likelihood]]:
         def weigh(question: Question) -> list[Likelihood]:
             choices = self._complete(prompt=question.texts, max_tokens=0, echo=True, logprobs=1)
@@ -141,7 +147,7 @@ class Endpoint:
         url = f"{url.rstrip('/').removesuffix('/v1')}/v1/{route}"
         body |= {"model": name or None, "temperature": 0}
         try:
-            reply = post_json(url, body, os.environ.get(KEY_VARIABLE), PATIENCE_SECONDS)
+            reply = post_json(url, body, self._key, PATIENCE_SECONDS)
             return sorted(reply["choices"], key=lambda choice: choice["index"])
         except urllib.error.HTTPError as error:
             reason = error.read(500).decode(errors="replace")

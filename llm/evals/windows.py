@@ -3,14 +3,14 @@
 import numpy as np
 
 from llm.data.feeds import WindowFeed
-from llm.data.readers import TextSettings, find_files, read_documents
+from llm.data.readers import Reading, TextSettings, find_files, read_documents
 from llm.data.shards import Shards
 from llm.errors import require
 from llm.model.stored import Model
 
 
 def read_windows(
-    settings: TextSettings, model: Model, length: int | None
+    settings: TextSettings, model: Model, length: int | None, reading: Reading
 ) -> tuple[list[list[int]], float]:
     """Each starts with the token before its own. Also gives the bytes of text for a token."""
     context, tokenizer = model.config.context, model.tokenizer
@@ -18,7 +18,7 @@ def read_windows(
     require(0 < length <= context, f"--seq-len must be from 1 to the model's context of {context}")
     if len(settings.data) == 1 and Shards.are_at(settings.data[0]):
         return _from_shards(Shards.open(settings.data[0]), model, length)
-    files, reading = find_files(settings.data), settings.reading()
+    files = find_files(settings.data)
     texts = [d.text for file in files for d in read_documents(file, settings.text_column, reading)]
     documents = [[tokenizer.start_id, *ids] for ids in tokenizer.encode_all(texts)]
     windows = [ids[i : i + length + 1] for ids in documents for i in range(0, len(ids) - 1, length)]

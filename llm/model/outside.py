@@ -32,7 +32,7 @@ class OutsideModel:
     def open(name: str, flag: str, revision: str | None = None) -> "OutsideModel":
         require(
             importlib.util.find_spec("transformers"),
-            f"{flag} {name} needs the classifiers extra: pip install '.[classifiers]'",
+            f"{flag} {name} needs the classifiers extra: pip install 'transformers>=5,<6'",
         )
         folder = locate(name, FILES, revision)
         require(folder.is_local, f"{flag} {name}: transformers reads only folders and hub names")

@@ -71,8 +71,7 @@ def _read(settings: IndexSettings, files: list[Location]) -> tuple[list[Passage]
                 len(found) <= MOST_PASSAGES, f"an index holds {MOST_PASSAGES:,} passages at most"
             )
     require(found, "the documents hold no text")
-    if reading.skipped:
-        say(f"skipped {len(reading.skipped):,} broken records, first {reading.skipped[0]}")
+    reading.report()
     return list(found.values()), len(reading.skipped or [])
 
 

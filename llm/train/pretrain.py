@@ -26,7 +26,6 @@ from llm.train.settings import FREE, Training
 from llm.workers import request_workers
 
 MUON_LR = 0.012
-ADAMW_SHARE = 1.0  # Of Muon's rate, for the other parameters of a model of the base width.
 BASE_WIDTH = 384
 
 
@@ -95,7 +94,8 @@ def pretrain(settings: PretrainSettings) -> Result:
     work = Workload(length, length, tokens, ragged=False)
     plan = make_plan(settings, model.config, work, workers)
     run.record("plan", plan.choices)
-    say(f"pretrain: {count_parameters(model.config):,} parameters, {work.tokens:,} tokens")
+    size, epochs = count_parameters(model.config), tokens / sum(each.tokens for each in streams)
+    say(f"pretrain: {size:,} parameters, {tokens:,} tokens, {epochs:.2f} times through the text")
     job = Job(
         settings,
         run.out,
@@ -126,7 +126,7 @@ def rates_for(settings: Training, config: GPTConfig) -> Rates:
     assert settings.lr
     if settings.optimizer == "adamw":
         return Rates(settings.lr, None, settings.weight_decay)
-    adamw = settings.lr * ADAMW_SHARE * (BASE_WIDTH / config.width) ** 0.5
+    adamw = settings.lr * (BASE_WIDTH / config.width) ** 0.5
     return Rates(adamw, settings.lr, settings.weight_decay)
 
 

@@ -6,9 +6,8 @@ import tokenizers
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import ByteLevel, Punctuation, Sequence, Split
 
-from llm.data.bpe import WORDS
 from llm.data.bulk import encode_in_bulk
-from llm.tokenizer import Tokenizer
+from llm.tokenizer import WORDS, Tokenizer
 
 SPACES = [chr(code) for code in [*range(0x3001), 0xFEFF] if chr(code).isspace() or code == 0x180E]
 PIECES = [

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from jobs.commands import COMMANDS
-from jobs.recipe import resolve
+from jobs.recipe import RecipeSettings, resolve, run_recipe
 from jobs.sample_data import follows_rule
 from llm.errors import UserError
 from tests.helpers import await_until, background, living, raygpt
@@ -91,3 +91,9 @@ def test_ctrl_c_ends_a_server_with_all_its_processes(model_folder):
     await_until(lambda: not living(family), seconds=5)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", int(url.split(":")[2].removesuffix("/v1"))))
+
+
+def test_a_recipe_that_exports_can_be_run_again(model_folder, tmp_path):
+    (file := tmp_path / "r.yaml").write_text(f"export: {{model: {model_folder}, out: '{{out}}/m'}}")
+    settings = RecipeSettings(recipe=str(file), out=str(tmp_path))
+    assert run_recipe(settings) == run_recipe(settings) == {"export": {"out": f"{tmp_path}/m"}}

@@ -109,6 +109,7 @@ def test_weights_that_disagree_with_the_config_are_refused(model, tmp_path):
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_published_model_matches_transformers(name, from_hub):
     folder, text = from_hub(name), "The capital of France, and 2 facts about it:"
     model, theirs = (
