@@ -24,7 +24,7 @@ class Case:
 
 CASES = {
     "12m": Case("12m", "750K", 2e-3),
-    "25m": Case("25m", "750K", 1e-3),
+    "25m": Case("25m", "950K", 1e-3),
     "12m-muon": Case("12m", "750K", 4e-3, peer_muon=True),
 }
 

@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import uuid
 from typing import Any
 from unittest import mock
@@ -134,6 +135,11 @@ def _stop_embedded(folder: str) -> None:
     for process in ours:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(ours, timeout=1)
+    deadline = time.monotonic() + 1
+    for process in ours:  # An orphan stays a zombie until the system gets round to it.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
+    psutil.wait_procs(ours, timeout=0)
     shutil.rmtree(folder, ignore_errors=True)
     del os.environ[FOLDER]

@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import tokenizers
@@ -186,8 +186,8 @@ class Tokenizer:
         first = self._parts["pre_tokenizer"] or {}
         return first.get("pretokenizers") or [first]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (self.definition, json.dumps(self.settings), self.chat_template)
 
     @cached_property
     def _standard(self) -> Any:
@@ -223,6 +223,12 @@ class Tokenizer:
 
     def _alias(self, spelling: str) -> str:
         return f"{SECRET}1{self.added[spelling]['id']:07}"
+
+
+@lru_cache(4)
+def _revive(definition: str, settings: str, chat_template: str | None) -> Tokenizer:
+    """Each task is sent the tokenizer again, and building it takes up to a second."""
+    return Tokenizer(definition, json.loads(settings), chat_template)
 
 
 class TextStream:

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +17,8 @@ from llm.storage import Location
 
 Preset = Literal["none", "basic", "english"]
 EXCLUDED_WORDS = 13  # In a row, as GPT-3 was checked.
-# Each pattern is tried only where its cue is present. The endings keep `x@self.weight` as it is.
+# Each pattern is tried only where a cue is present, which starts with a fixed character and so is
+# quick to find. The endings keep `x@self.weight` as it is.
 ENDINGS = (
     "com|org|net|edu|gov|mil|int|info|biz|name|io|co|me|ai|app|dev|tech|xyz|online|email|cloud|eu|"
     "uk|ie|de|at|ch|fr|be|it|es|pt|nl|se|no|dk|fi|is|pl|cz|sk|hu|ro|bg|gr|hr|si|rs|ee|lv|lt|ua|by|"
@@ -40,13 +42,9 @@ KEY_STARTS = (
 KEY = rf"(?<![\w-])(?:{'|'.join(KEY_STARTS)})(?=[\w-]*\d|[A-Z]{{16}})(?=[\w-]*[A-Z])[\w-]{{16,}}"
 PRIVATE_KEY = r"(?<=PRIVATE KEY-----)(?:\\n|\s)+[\w+/=\s\\:,-]{64,8192}?(?=-----END)"
 MASKS = {
-    "e-mail address": (
-        re.compile(r"@\w"),
-        re.compile(EMAIL, re.ASCII | re.IGNORECASE),
-        "name@example.com",
-    ),
-    "key": (re.compile("|".join(KEY_STARTS)), re.compile(KEY, re.ASCII), "REDACTED"),
-    "private key": (re.compile("PRIVATE KEY"), re.compile(PRIVATE_KEY), " REDACTED "),
+    "e-mail address": ([r"@\w"], re.compile(EMAIL, re.ASCII | re.IGNORECASE), "name@example.com"),
+    "key": (["AKIA|AIza", r"_[\w-]{16}", "sk-", "xox"], re.compile(KEY, re.ASCII), "REDACTED"),
+    "private key": (["PRIVATE KEY"], re.compile(PRIVATE_KEY), " REDACTED "),
 }
 STOP_WORDS = "the be to of and that have with"
 # Gopher's limits on the share of characters in the commonest n-gram, and in repeated ones.
@@ -57,8 +55,8 @@ REPEATED = {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.10}
 def mask(text: str) -> tuple[str, dict[str, int]]:
     """The text without its secrets, and how many of each kind there were."""
     counts = {}
-    for kind, (cue, pattern, stand_in) in MASKS.items():
-        if cue.search(text):
+    for kind, (cues, pattern, stand_in) in MASKS.items():
+        if any(re.search(cue, text) for cue in cues):
             text, counts[kind] = pattern.subn(stand_in, text)
     return text, counts
 
@@ -116,22 +114,38 @@ class Rules:
         count, characters = len(words.hashes), int(words.lengths.sum())
         yield "empty", not count
         yield "garbled", words.broken > max(2, 0.02 * len(text))
-        repeated = repetition(words.hashes, words.lengths, 10)[1]
-        yield "one phrase over and over", count >= 100 and repeated > 0.9 * characters
+        repeated = _repeated_characters(words, 0.1 * characters)
+        yield "one phrase over and over", count >= 100 and repeated.get(10, 0) > 0.9 * characters
         if self.preset == "english":
             yield from _english_tests(text, words, count, characters)
+            yield (
+                "repeated phrases",
+                any(n > REPEATED[size] * characters for size, n in repeated.items()),
+            )
+
+
+def _repeated_characters(words: Words, least: float) -> dict[int, int]:
+    """Those in repeated n-grams, by n. They fall as n grows, so it ends once they are few."""
+    found = {}
+    for n in REPEATED:
+        found[n] = repetition(words.hashes, words.lengths, n)[1]
+        if found[n] <= least:
+            break
+    return found
 
 
 def _english_tests(
     text: str, words: Words, count: int, characters: int
 ) -> Iterator[tuple[str, bool]]:
     """Gopher's (Rae et al., 2021), and C4's for whole pages (Raffel et al., 2020)."""
-    lines = [line for line in map(str.strip, text.split("\n")) if line]
+    lines = list(filter(None, map(str.strip, text.split("\n"))))
+    firsts, most = "".join(map(itemgetter(0), lines)), 0.3 * len(lines)
+    dots = text.count("...") + text.count("…")
     yield "under 50 words", count < 50
     yield "odd word length", not 3 <= characters / count <= 10
-    yield "many symbols", max(text.count("#"), text.count("...") + text.count("…")) > 0.1 * count
-    yield "mostly bullets", sum(line[0] in "•-*" for line in lines) > 0.9 * len(lines)
-    yield "lines trail off", sum(line.endswith(("...", "…")) for line in lines) > 0.3 * len(lines)
+    yield "many symbols", max(text.count("#"), dots) > 0.1 * count
+    yield "mostly bullets", sum(map(firsts.count, "•-*")) > 0.9 * len(lines)
+    yield "lines trail off", dots > most and sum(x.endswith(("...", "…")) for x in lines) > most
     yield "few words with letters", words.lettered < 0.8 * count
     yield "few common words", (_stop_words()[:, None] == words.hashes).any(1).sum() < 2
     yield "placeholder text", "orem ipsum" in text
@@ -140,9 +154,8 @@ def _english_tests(
         distinct = set(parts)
         again = sum(map(len, parts)) - sum(map(len, distinct))
         yield f"repeated {kind}", len(distinct) < 0.7 * len(parts) or again > 0.2 * len(text)
-    for n, limit in (COMMONEST | REPEATED).items():
-        found = repetition(words.hashes, words.lengths, n)[n in REPEATED]
-        yield "repeated phrases", found > limit * characters
+    for n, limit in COMMONEST.items():
+        yield "repeated phrases", repetition(words.hashes, words.lengths, n)[0] > limit * characters
 
 
 @functools.cache

@@ -13,7 +13,7 @@ LEAST_BYTES, MOST_BYTES = 4 << 20, 32 << 20
 
 def cut_into_pieces(files: dict[Location, int], reading: Reading) -> list[Piece]:
     """Small files share a piece, and a large one of JSON Lines gives several."""
-    size = min(max(sum(files.values()) // 64, LEAST_BYTES), MOST_BYTES)
+    size = min(max(sum(files.values()) // 16, LEAST_BYTES), MOST_BYTES)
     large = [
         file for file in files if files[file] > 2 * size and has_a_record_a_line(file, reading)
     ]

@@ -28,6 +28,7 @@ def map_in_order(
 
     With `ahead_bytes`, one task runs at a time, and only that far ahead of the reader.
     """
+    cluster.connect()  # Or Ray Data would start a Ray of its own, with the dashboard.
     import ray.data
 
     def run(row: dict[str, Any]) -> dict[str, bytes]:
