@@ -64,10 +64,10 @@ def _distant_store(folder: Path) -> Iterator[Location]:
         [str(ROOT / ".tools/bin/weed"), "server", "-s3", "-dir=.", *flags],
         subprocess.DEVNULL,
     )
-    server = subprocess.Popen(command, cwd=folder, stdout=quiet, stderr=quiet)
-    threading.Thread(target=asyncio.run, args=[_relay(near, port)], daemon=True).start()
     os.environ.update(AWS_ENDPOINT_URL=f"http://127.0.0.1:{near}", AWS_EC2_METADATA_DISABLED="true")
     os.environ.update(AWS_ACCESS_KEY_ID="any", AWS_SECRET_ACCESS_KEY="any", AWS_REGION="us-east-1")
+    server = subprocess.Popen(command, cwd=folder, stdout=quiet, stderr=quiet)
+    threading.Thread(target=asyncio.run, args=[_relay(near, port)], daemon=True).start()
     try:
         while not _accepts(port):
             assert server.poll() is None, "the store did not start: are its usual ports free?"

@@ -52,12 +52,12 @@ def _mark_cuts(is_cut: NDArray[np.bool_], codes: NDArray[np.uint8], rule: str | 
 
 def _encode(tokenizer: Tokenizer, words: pa.Array) -> pa.Array:
     nothing = pa.array([], words.type), pa.array([], IDS)
-    known, ids = _remembered.get(tokenizer.fingerprint, nothing)
+    known, ids = _remembered.get(tokenizer.definition, nothing)
     places = pc.index_in(words, known).fill_null(-1).to_numpy().copy()
     new = words.filter(places < 0).dictionary_encode()
     places[places < 0] = new.indices.to_numpy() + len(known)
     known = pa.concat_arrays([known, new.dictionary])
     ids = pa.concat_arrays([ids, pa.array(tokenizer.encode_all(new.dictionary.to_pylist()), IDS)])
     short = np.flatnonzero(pc.binary_length(known).to_numpy() <= LONGEST_WORD)[:REMEMBERED_WORDS]
-    _remembered[tokenizer.fingerprint] = known.take(short), ids.take(short)
+    _remembered[tokenizer.definition] = known.take(short), ids.take(short)
     return ids.take(places)
