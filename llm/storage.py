@@ -18,6 +18,7 @@ from pyarrow import fs
 
 from llm.errors import UserError, require
 
+CONNECTIONS = 64  # An object store answers slowly, but many requests at once.
 S3_ATTEMPTS = 10  # With its backoff, about a minute.
 HASHED_WHOLE_BYTES = 256 << 20
 HASHED_END_BYTES = 64 << 10
@@ -187,6 +188,7 @@ def _connect(bucket: str) -> tuple[fs.FileSystem, str]:
             return filesystem, root
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         region = None if endpoint else fs.resolve_s3_region(name)
+        pa.set_io_thread_count(max(pa.io_thread_count(), CONNECTIONS))  # It limits those too.
         retries = fs.AwsStandardS3RetryStrategy(max_attempts=S3_ATTEMPTS)
         return fs.S3FileSystem(
             region=region, endpoint_override=endpoint, retry_strategy=retries

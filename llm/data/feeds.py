@@ -14,7 +14,7 @@ from llm.data.sequences import Example, Sequence, deal
 from llm.data.shards import NO_TOKEN, TokenStream
 
 RUN_TOKENS = 16_384
-FEWEST_RUNS = 65_536  # A small corpus is shuffled in shorter runs, down to single windows.
+FEWEST_RUNS = 16_384  # A small corpus is shuffled in shorter runs, down to single windows.
 READ_AHEAD_BYTES = 256 << 20
 
 

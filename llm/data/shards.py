@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -18,13 +19,12 @@ from numpy.typing import NDArray
 from llm.data.bulk import encode_in_bulk
 from llm.data.readers import Document
 from llm.errors import require
-from llm.storage import Location, fingerprint
+from llm.storage import CONNECTIONS, Location, fingerprint
 from llm.tokenizer import Tokenizer
 
 FORMAT = 1
 NO_TOKEN = -1  # Fills the last window of a stream.
 CHUNK_TOKENS, DIGEST_BYTES = 8192, 16  # Training reads short spans, so each chunk has a checksum.
-READERS = 64  # An object store answers slowly, but many requests at once.
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,19 @@ def _stored_checksums(folder: Location, shard: Shard) -> bytes:
     return stored
 
 
+@functools.lru_cache(4096)
+def _opened(file: Location, shard: Shard) -> pa.NativeFile:
+    """In an object store, opening is a request of its own, and holds nothing."""
+    return file.open()
+
+
 def read_tokens(folder: Location, shard: Shard, start: int, stop: int) -> NDArray[Any]:
     """The whole chunks around them are read, and checked."""
     first, last = start // CHUNK_TOKENS, -(-stop // CHUNK_TOKENS)
     size, file = np.dtype(shard.dtype).itemsize, folder / shard.file
-    bounds = (shard.offset + min(n * CHUNK_TOKENS, shard.tokens) * size for n in (first, last))
-    tokens = np.frombuffer(file.read_range(*bounds), shard.dtype)
+    begin, end = (shard.offset + min(n * CHUNK_TOKENS, shard.tokens) * size for n in (first, last))
+    with nullcontext(_opened(file, shard)) if not file.is_local else file.open() as opened:
+        tokens = np.frombuffer(opened.read_at(end - begin, begin), shard.dtype)
     expected = _stored_checksums(folder, shard)[first * DIGEST_BYTES : last * DIGEST_BYTES]
     require(_checksums(tokens) == expected, f"{file} has changed since it was prepared")
     return tokens[start - first * CHUNK_TOKENS : stop - first * CHUNK_TOKENS]
@@ -199,7 +206,7 @@ class TokenStream:
                 (run - run[0]) * length
             ]
 
-        with ThreadPoolExecutor(1 if self.folder.is_local else READERS) as readers:
+        with ThreadPoolExecutor(1 if self.folder.is_local else CONNECTIONS) as readers:
             windows += readers.map(read, np.split(unique, apart) if len(unique) else [])
         return np.concatenate(windows)[place]
 
