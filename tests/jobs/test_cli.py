@@ -82,7 +82,7 @@ def test_a_mistake_exits_2_before_ray_starts(
     )
     assert (status, printed) == (2, "")
     assert message in complaint
-    assert {file.name for file in tmp_path.glob("out/*")} <= {"config.yaml"}
+    assert {file.name for file in tmp_path.glob("out/*")} <= {"config.yaml", ".lock"}
 
 
 def test_generate_prints_text_or_one_json_object(command, model_folder, tokenizer):
