@@ -12,7 +12,8 @@ from rich.text import Text
 from llm.console import output
 from llm.data.examples import Prompt
 from llm.data.layouts import Fields, conversation_of, is_preference, standardise
-from llm.data.readers import find_files, read_records
+from llm.data.paths import find_files
+from llm.data.readers import read_records
 from llm.data.records import RecordSettings, encode_records, field_names
 from llm.data.sequences import Example, Sequence
 from llm.errors import UserError, require

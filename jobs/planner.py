@@ -24,7 +24,7 @@ from llm.model.memory import (
 from llm.rl.settings import PPOSettings
 from llm.rl.stages import workload
 from llm.runs import Result
-from llm.train.plan import USABLE_MEMORY, Workload, memory_needed
+from llm.train.plan import USABLE_MEMORY, Workload, memory_needed, usual_stages
 from llm.train.settings import parse_count
 
 NODE_GPUS, NETWORK_BYTES = 8, 400e9  # A node has eight links of 400 Gb/s to the others.
@@ -74,12 +74,14 @@ def plan(settings: PlanSettings) -> Result:
     training = stages(Workload(length, length, tokens, ragged=False), muon=True)
     for stage in training:
         stage["sending_seconds"] = SENT_BYTES[stage["zero"]] * parameters * (1 - 1 / gpus) / link
-    chosen = next((stage for stage in training if stage["fits"]), training[-1])
+    fitting = [training[zero] for zero in usual_stages(gpus, True) if training[zero]["fits"]]
+    chosen = min(fitting, key=lambda stage: stage["recompute"], default=training[-1])
     seconds = steps * max(computing, chosen["sending_seconds"])
     result = {
         "parameters": parameters,
         "tokens": tokens,
         "flops": flops,
+        "zero": chosen["zero"],
         "step_seconds": computing,
         "days": seconds / 86_400,
         "gpu_hours": (hours := seconds / 3600 * gpus),
@@ -135,7 +137,7 @@ def _show(result: Result, settings: PlanSettings, length: int) -> None:
     output.print(
         "{parameters:,} parameters and {tokens:,} tokens take {flops:.2e} FLOPs: {days:,.1f} days, "
         "{gpu_hours:,.0f} GPU hours and ${dollars:,.0f}. "
-        "A step computes for {step_seconds:.2f} s.".format(**result)
+        "A step computes for {step_seconds:.2f} s, at ZeRO {zero}.".format(**result)
     )
     for name in ("pretraining", "ppo"):
         first = result[name][0]

@@ -73,8 +73,8 @@ def run_recipe(settings: RecipeSettings) -> Result:
 
 
 def _run(stage: Stage, out: Location, earlier: Result) -> Result:
-    """`eval` and `export` refuse to write twice, so what they did is remembered for them."""
-    if stage.command.name not in ("eval", "export") or not stage.settings.out:
+    """What a command did is remembered for it, if it would refuse to write twice."""
+    if not stage.command.writes_once or not stage.settings.out:
         return stage.command.function(stage.settings)
     note, written = out / f".{stage.command.name}.json", Location.of(stage.settings.out)
     given = json.dumps([repr(stage.settings), earlier], sort_keys=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jobs.commands import find_command
 from jobs.recipe import RecipeSettings, inputs_of, resolve
-from llm.data.readers import match_glob
+from llm.data.paths import match_glob
 from llm.errors import require
 from llm.evals.tasks import labels_file
 from llm.hub import split_suffix

@@ -21,7 +21,11 @@ from llm.errors import UserError, require
 from llm.runs import Result
 
 PACKAGES = ("llm", "jobs", "serve")
-PROBE = "import sys, importlib.metadata as m; list(map(m.version, sys.argv[1:]))"
+PROBE = """\
+import sys, importlib.metadata, packaging.requirements
+for need in map(packaging.requirements.Requirement, sys.argv[1:]):
+    assert need.specifier.contains(importlib.metadata.version(need.name), prereleases=True), need
+"""
 STOP_SECONDS = 120  # Between the SIGTERM of `ray job stop` and its SIGKILL: time to save.
 
 
@@ -99,8 +103,7 @@ def _connect(address: str) -> Any:
 def _missing_libraries(client: Any) -> list[str]:
     """None with our image. For a stock Ray image, all of ours, at the versions that are here."""
     needs = [Requirement(line) for line in metadata.requires("raygpt") or [] if "extra" not in line]
-    names = [need.name for need in needs]
-    probe = client.submit_job(entrypoint=shlex.join(["python", "-c", PROBE, *names]))
+    probe = client.submit_job(entrypoint=shlex.join(["python", "-c", PROBE, *map(str, needs)]))
     status = _await_end(client, probe).driver_exit_code
     client.delete_job(probe)
 

@@ -10,7 +10,8 @@ from rich.text import Text
 from jobs.sample_data import follows_rule
 from llm.console import output
 from llm.data.layouts import prompt_of
-from llm.data.readers import find_files, read_records
+from llm.data.paths import find_files
+from llm.data.readers import read_records
 from llm.messages import Message
 from llm.runs import Result, improvement
 from llm.web import KEY_VARIABLE, post_json

@@ -10,7 +10,8 @@ from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
 from llm.chat import CONTROL_TOKENS, DEFAULT_TEMPLATE
 from llm.console import say
-from llm.data.readers import TextSettings, find_files, read_documents
+from llm.data.paths import find_files
+from llm.data.readers import TextSettings, read_documents
 from llm.data.split import lot
 from llm.errors import require
 from llm.runs import Result, Run

@@ -56,8 +56,10 @@ def _encode(tokenizer: Tokenizer, words: pa.Array) -> pa.Array:
     places = pc.index_in(words, known).fill_null(-1).to_numpy().copy()
     new = words.filter(places < 0).dictionary_encode()
     places[places < 0] = new.indices.to_numpy() + len(known)
-    known = pa.concat_arrays([known, new.dictionary])
     ids = pa.concat_arrays([ids, pa.array(tokenizer.encode_all(new.dictionary.to_pylist()), IDS)])
-    short = np.flatnonzero(pc.binary_length(known).to_numpy() <= LONGEST_WORD)[:REMEMBERED_WORDS]
-    _remembered[tokenizer.definition] = known.take(short), ids.take(short)
+    if len(known) < REMEMBERED_WORDS:
+        known = pa.concat_arrays([known, new.dictionary])
+        short = np.flatnonzero(pc.binary_length(known).to_numpy() <= LONGEST_WORD)
+        short = short[:REMEMBERED_WORDS]
+        _remembered[tokenizer.definition] = known.take(short), ids.take(short)
     return ids.take(places)

@@ -12,9 +12,10 @@ from llm import cluster
 from llm.console import progress, say
 from llm.data.cleaning import Preset, Rules, mask
 from llm.data.duplicates import count_partitions, find_later_copies, keys_of, write_keys
+from llm.data.paths import find_files
 from llm.data.pieces import Piece, cut_into_pieces
 from llm.data.pipeline import map_in_order
-from llm.data.readers import Document, TextSettings, find_files, read_documents
+from llm.data.readers import Document, TextSettings, read_documents
 from llm.data.shards import Shard, write_manifest, write_shard
 from llm.data.split import hold_out
 from llm.data.tally import Tally, excerpt

@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -115,31 +115,6 @@ class TextSettings(ReadingSettings):
     """Text files or files of records: paths, folders, globs or URIs."""
     text_column: str = "text"
     """The field of a record that holds its text."""
-
-
-def find_files(paths: Iterable[str]) -> dict[Location, int]:
-    """The size of each file that the paths or globs name. A folder stands for those below it."""
-    files: dict[Location, int] = {}
-    for path in paths:
-        location = Location.of(path)
-        if "*" in path and not location.is_file():
-            found = match_glob(location.uri)
-            require(found, f"{path}: no file matches")
-        else:
-            require(location.is_file() or location.is_folder(), f"{path}: no such file or folder")
-            found = location.files()
-            require(found, f"{path}: the folder has no files")
-        files |= found
-    return dict(sorted(files.items()))
-
-
-def match_glob(pattern: str) -> dict[Location, int]:
-    """`*` is any part of a name, and `**` any folders."""
-    folder = Location(pattern.partition("*")[0].rpartition("/")[0] or "/")
-    wild = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*"}
-    parts = (wild.get(part) or re.escape(part) for part in re.split(r"(\*\*/?|\*)", pattern))
-    matches = re.compile("".join(parts) + "(/.*)?").fullmatch
-    return {file: size for file, size in folder.files().items() if matches(file.uri)}
 
 
 def read_documents(

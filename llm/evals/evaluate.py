@@ -11,7 +11,8 @@ import numpy as np
 
 from llm.console import output
 from llm.data.examples import Encoder
-from llm.data.readers import Reading, TextSettings, find_files
+from llm.data.paths import find_files
+from llm.data.readers import Reading, TextSettings
 from llm.data.records import encode_records, field_names
 from llm.engine.engine import EngineSettings
 from llm.errors import UserError, require

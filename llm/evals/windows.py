@@ -3,7 +3,8 @@
 import numpy as np
 
 from llm.data.feeds import WindowFeed
-from llm.data.readers import Reading, TextSettings, find_files, read_documents
+from llm.data.paths import find_files
+from llm.data.readers import Reading, TextSettings, read_documents
 from llm.data.shards import Shards
 from llm.errors import require
 from llm.model.stored import Model

@@ -39,7 +39,6 @@ class TokenHead(Rows):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__(config.vocab_size, config.width, config.adapter)
         self.pick = pick_targets  # Replaced by its compiled form.
-        self._centres = config.classic
 
     def forward(
         self,
@@ -75,7 +74,7 @@ class TokenHead(Rows):
         matrix, step = matrix.to(hidden.dtype), chunk_rows(len(matrix), hidden.device.type)
         for start in range(0, len(hidden) or 1, step):
             rows = slice(start, start + step)
-            logits, wanted = self._logits(hidden[rows], matrix), targets[rows, None]
+            logits, wanted = hidden[rows] @ matrix.T, targets[rows, None]
             if term is None:
                 log_probs[rows] = logits.log_softmax(1, torch.float32).gather(1, wanted)[:, 0]
                 continue
@@ -88,13 +87,6 @@ class TokenHead(Rows):
             part = errors.T @ (hidden[rows] * slope).to(hidden.dtype)
             matrix_grad = matrix_grad.add_(part) if start else part.float()
         return log_probs, hidden_grad, matrix_grad
-
-    def _logits(self, hidden: Tensor, matrix: Tensor) -> Tensor:
-        if not self._centres or hidden.dtype == torch.float32:
-            return hidden @ matrix.T
-        # GPT-2's logits all lie near -100, where bf16 would round them to halves.
-        typical = hidden @ matrix[:: len(matrix) // 256 + 1].mean(0)
-        return torch.addmm(-typical[:, None], hidden, matrix.T)
 
 
 def chunk_rows(vocab_size: int, device: str) -> int:

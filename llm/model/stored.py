@@ -36,9 +36,9 @@ class Model:
         return Model(config, tokenizer, lambda name: initial_weight(name, shapes[name], seed))
 
     @staticmethod
-    def open(name: str, chat_template: str | None = None) -> "Model":
+    def open(name: str, chat_template: str | None = None, revision: str | None = None) -> "Model":
         """Open a stage's --out, a checkpoint, a Hugging Face folder or a hub name."""
-        folder = locate(name, MODEL_FILES)
+        folder = locate(name, MODEL_FILES, revision)
         require(
             (folder / "config.json").is_file(), f"{name} holds no finished model: no config.json"
         )
@@ -58,11 +58,16 @@ class Model:
 
         if (folder / "manifest.json").is_file():
             model = _from_checkpoint(folder, config, tokenizer)
-            model = replace(model, generation=generation, files=(folder / "manifest.json").files())
+            files = (folder / "manifest.json").files()
         else:
             stored = HFWeights(folder, config)
-            model = Model(config, tokenizer, stored, generation, stored.files)
-        model = replace(model, source=name if hub_source(folder) else str(folder))
+            model, files = Model(config, tokenizer, stored), stored.files
+        model = replace(
+            _centred(model) if config.classic and config.tied else model,
+            generation=generation,
+            files=files | (folder / "config.json").files(),
+            source=name if hub_source(folder) else str(folder),
+        )
         return model.with_template(chat_template) if chat_template else model
 
     def as_writer(self) -> "Model":
@@ -162,12 +167,11 @@ class Model:
     @property
     def adapter_entry(self) -> dict[str, Any] | None:
         """For a checkpoint's manifest, which holds only what learns."""
-        base = (
-            {"base": self.source, "fingerprint": fingerprint(self.files)}
-            if self.config.adapter
-            else None
-        )
-        return base and base | asdict(self.config.adapter)  # type: ignore[arg-type]
+        if not self.config.adapter:
+            return None
+        revision = next((found[1] for found in map(hub_source, self.files) if found), None)
+        base = {"base": self.source, "revision": revision, "fingerprint": fingerprint(self.files)}
+        return base | asdict(self.config.adapter)
 
     def save_description(self, folder: Location) -> None:
         """Everything but the weights. config.json goes last, as it marks a folder as whole."""
@@ -187,11 +191,29 @@ class Model:
         )
 
 
+def _centred(model: Model) -> Model:
+    """Move what all tokens' embeddings share into those of the positions.
+
+    No probability changes. But GPT-2's head multiplies such channels by about 200, so rounding
+    them to bf16 would change its likeliest token one time in twenty.
+    """
+
+    def weights(name: str) -> Tensor:
+        if name not in ("embed.weight", "embed_position.weight"):
+            return model.weights(name)
+        tokens = model.weights("embed.weight").float()
+        spread, mean = torch.std_mean(tokens[:: len(tokens) // 1024 + 1], 0)
+        shared = mean * (mean.abs() > 3 * spread)
+        return tokens - shared if name == "embed.weight" else model.weights(name) + shared
+
+    return replace(model, weights=weights)
+
+
 def _from_checkpoint(folder: Location, config: GPTConfig, tokenizer: Tokenizer) -> Model:
     tensors, base = SlicedTensors(folder), None
     if entry := tensors.manifest.get("adapter"):
         config = replace(config, adapter=Adapter(entry["rank"], tuple(entry["rows"])))
-        base = Model.open(entry["base"])
+        base = Model.open(entry["base"], revision=entry["revision"])
         require(
             fingerprint(base.files) == entry["fingerprint"],
             f"{folder} adapts {entry['base']}, which has changed since",

@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Iterable, Iterator
 
 import safetensors.torch
@@ -13,6 +14,10 @@ from llm.storage import Location
 
 CHECKPOINT_FORMAT = 1
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class NewerFormat(UserError):
+    """Unlike damage, it is no reason to go back to an earlier checkpoint."""
 
 
 class TensorFile:
@@ -47,6 +52,10 @@ def serialize(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
 
 
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.numpy().data)
+
+
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
     """Group tensors into at most `limit` bytes. A larger tensor goes alone."""
     bucket: dict[str, Tensor] = {}
@@ -67,26 +76,34 @@ class SlicedTensors:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.manifest = (folder / "manifest.json").read_json()
-        version = self.manifest.get("format")
-        require(version == CHECKPOINT_FORMAT, f"{folder} has format {version}: upgrade raygpt")
+        if (version := self.manifest.get("format")) != CHECKPOINT_FORMAT:
+            raise NewerFormat(f"{folder} has format {version}: upgrade raygpt")
         self._opened: dict[str, TensorFile] = {}
-        self._slices: dict[str, list[tuple[str, int, int]]] = {}
-        for file, entry in self.manifest["files"].items():
-            for key, (start, stop) in entry["spans"].items():
-                self._slices.setdefault(key, []).append((file, start, stop))
+        self._spans: dict[str, list[tuple[str, int, int, int]]] = {}
+        for file, spans in self.manifest["files"].items():
+            for key, (start, stop, crc) in spans.items():
+                self._spans.setdefault(key, []).append((file, start, stop, crc))
 
     def read(self, key: str, start: int, stop: int) -> Tensor:
-        """Elements [start, stop) of the flattened tensor. No others are fetched."""
+        """Elements [start, stop) of the flattened tensor. Spans that are read whole are checked."""
         result = torch.empty(stop - start)
         filled = 0
-        for file, first, last in self._slices.get(key, []):
+        for file, first, last, crc in self._spans.get(key, []):
             low, high = max(start, first), min(stop, last)
             if low < high:
                 if file not in self._opened:
                     self._opened[file] = TensorFile(self.folder / file)
-                result[low - start : high - start] = self._opened[file].span(
-                    key, low - first, high - first
-                )
+                opened, changed = self._opened[file], f"{self.folder / file} has changed"
+                require(key in opened.entries, changed)
+                part = opened.span(key, low - first, high - first)
+                require(high - low < last - first or checksum(part) == crc, changed)
+                result[low - start : high - start] = part
                 filled += high - low
         require(filled == stop - start, f"{self.folder} lacks part of {key}")
         return result
+
+    def check(self, share: slice) -> None:
+        """Read every span of some of the files."""
+        for spans in list(self.manifest["files"].values())[share]:
+            for key, (start, stop, _) in spans.items():
+                self.read(key, start, stop)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from llm.console import progress, say
-from llm.data.readers import TextSettings, file_format, find_files
+from llm.data.paths import find_files
+from llm.data.readers import TextSettings, file_format
 from llm.errors import require
 from llm.model.device import choose_dtype, local_device
 from llm.model.outside import OutsideModel

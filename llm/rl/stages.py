@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from llm.data.feeds import WindowFeed
-from llm.data.readers import find_files
+from llm.data.paths import find_files
 from llm.data.records import field_names, load_dataset
 from llm.data.shards import Shards
 from llm.errors import require
@@ -20,7 +20,6 @@ from llm.storage import Location, fingerprint
 from llm.train.checkpoint import best_checkpoint, list_checkpoints
 from llm.train.journal import require_wandb
 from llm.train.plan import Workload, make_plan
-from llm.train.pretrain import rates_for
 from llm.train.supervisor import Watch, supervise
 from llm.workers import Workers, parse_range, request_workers
 
@@ -100,8 +99,8 @@ def reinforce(command: str, settings: RLSettings) -> Result:
     run.record("plan", plan.choices)
     critic_settings = replace(settings, lr=getattr(settings, "critic_lr", settings.lr))
     rates = (
-        rates_for(settings, policy.config),
-        rates_for(critic_settings, (critic or policy).config),
+        settings.rates(policy.config.width),
+        critic_settings.rates((critic or policy).config.width),
     )
     job = RLJob(settings, run.out, policy, critic, rewards, plan, *rates, longest, pretraining)
 

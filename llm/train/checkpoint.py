@@ -2,7 +2,6 @@
 
 import math
 import re
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,7 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from llm.errors import UserError, require
-from llm.model.tensor_files import CHECKPOINT_FORMAT, SlicedTensors, in_buckets, serialize
+from llm.model.tensor_files import (
+    CHECKPOINT_FORMAT,
+    NewerFormat,
+    SlicedTensors,
+    checksum,
+    in_buckets,
+    serialize,
+)
 from llm.storage import Location
 from llm.train.group import Group
 from llm.train.learner import Learner
@@ -107,10 +113,12 @@ class Checkpoints:
         def write_tensors() -> None:
             tensors = ((key, tensor) for key, (_, tensor) in slices.items())
             for number, bucket in enumerate(in_buckets(tensors, FILE_BYTES)):
-                name, data = f"rank-{self._group.rank}-{number}.safetensors", serialize(bucket)
-                (folder / name).write(data)
-                spans = {key: [slices[key][0], slices[key][0] + len(bucket[key])] for key in bucket}
-                files[name] = {"crc32": zlib.crc32(data), "spans": spans}
+                name = f"rank-{self._group.rank}-{number}.safetensors"
+                (folder / name).write(serialize(bucket))
+                files[name] = {
+                    key: [slices[key][0], slices[key][0] + len(span), checksum(span)]
+                    for key, span in bucket.items()
+                }
 
         def finish() -> None:
             self._learners["model"].model.save_description(folder)
@@ -149,14 +157,11 @@ class Checkpoints:
     def _find_damage(self, folder: Location) -> str | None:
         """Each worker checks some of the files."""
         try:
-            manifest = (folder / "manifest.json").read_json()
+            SlicedTensors(folder).check(slice(self._group.rank, None, self._group.size))
+        except NewerFormat:
+            raise
         except UserError as error:
             return str(error)
-        files = list(manifest.get("files", {}).items())
-        for name, entry in files[self._group.rank :: self._group.size]:
-            file = folder / name
-            if not file.is_file() or zlib.crc32(file.read()) != entry.get("crc32"):
-                return f"{file} is missing or has changed"
         return None
 
 

@@ -9,7 +9,7 @@ from llm.console import say
 from llm.data.examples import Encoder
 from llm.data.feeds import ExampleFeed
 from llm.data.layouts import Fields
-from llm.data.readers import find_files
+from llm.data.paths import find_files
 from llm.data.records import RecordSettings, field_names, load_dataset
 from llm.data.sequences import Example, count_tokens
 from llm.errors import require
@@ -24,7 +24,6 @@ from llm.train.launch import train
 from llm.train.loop import Job
 from llm.train.objectives import NEXT_TOKEN, PREFERENCE, Objective, dpo_objective
 from llm.train.plan import Workload, make_plan
-from llm.train.pretrain import rates_for
 from llm.train.reference import with_reference
 from llm.train.settings import FREE, Training
 from llm.workers import request_workers
@@ -149,7 +148,7 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
         run.out,
         learning,
         plan,
-        rates_for(settings, model.config),
+        settings.rates(model.config.width),
         task.objective,
         ExampleFeed(everything[: len(sizes)], settings.step_examples, settings.seed),
         everything[len(sizes) :],

@@ -141,6 +141,11 @@ def memory_needed(
     )
 
 
+def usual_stages(workers: int, cuda: bool) -> list[int]:
+    """Only from stage 2 on does DeepSpeed send gradients while the backward pass still runs."""
+    return [1, 2, 3][cuda:] if workers > 1 else [0, 2]
+
+
 def _layouts(
     settings: Training, workers: Workers, hardware: Hardware
 ) -> Iterator[tuple[Sharding, bool]]:
@@ -149,8 +154,7 @@ def _layouts(
     def choices(given: bool | None, possible: bool = True) -> list[bool]:
         return [given] if given is not None else [False, True][: 1 + possible]
 
-    # Only from stage 2 on does DeepSpeed send gradients while the backward pass still runs.
-    stages = [1, 2, 3][hardware.cuda :] if workers.most > 1 else [0, 2]
+    stages = usual_stages(workers.most, hardware.cuda)
     for offload in choices(settings.offload, possible=hardware.cuda):
         for recompute in choices(settings.recompute):
             for zero in stages if settings.zero is None else [settings.zero]:

@@ -10,7 +10,7 @@ from llm.data.feeds import WindowFeed
 from llm.data.pipeline import start_bookkeeper
 from llm.data.shards import Shards, TokenStream
 from llm.errors import UserError, require
-from llm.model.config import PRESETS, GPTConfig, preset
+from llm.model.config import PRESETS, preset
 from llm.model.memory import count_parameters, flops_per_token
 from llm.model.stored import Model
 from llm.runs import Result, Run, differences, improvement, stored_config
@@ -20,13 +20,11 @@ from llm.train.journal import require_wandb
 from llm.train.launch import train
 from llm.train.loop import Job
 from llm.train.objectives import NEXT_TOKEN
-from llm.train.optimizer import Rates
 from llm.train.plan import Workload, make_plan
 from llm.train.settings import FREE, Training
 from llm.workers import request_workers
 
 MUON_LR = 0.012
-BASE_WIDTH = 384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +99,7 @@ def pretrain(settings: PretrainSettings) -> Result:
         run.out,
         model,
         plan,
-        rates_for(settings, model.config),
+        settings.rates(model.config.width),
         NEXT_TOKEN,
         feed,
         examples,
@@ -119,15 +117,6 @@ def pretrain(settings: PretrainSettings) -> Result:
         f"val_{k}": v for k, v in after.items()
     }
     return run.finish(result | improvement("loss", before.get("loss"), after.get("loss")))
-
-
-def rates_for(settings: Training, config: GPTConfig) -> Rates:
-    """Muon's rate carries over between widths. That of AdamW beside it falls as they grow."""
-    assert settings.lr
-    if settings.optimizer == "adamw":
-        return Rates(settings.lr, None, settings.weight_decay)
-    adamw = settings.lr * (BASE_WIDTH / config.width) ** 0.5
-    return Rates(adamw, settings.lr, settings.weight_decay)
 
 
 def _open_model(settings: PretrainSettings, shards: Shards) -> Model:

@@ -7,8 +7,10 @@ from typing import Literal, Self
 
 from llm.errors import UserError, require
 from llm.model.device import Precision
+from llm.train.optimizer import Rates
 from llm.workers import parse_range
 
+BASE_WIDTH = 384
 # A run may be resumed with other values of these, as they do not change what it learns.
 FREE = (
     "workers",
@@ -142,6 +144,13 @@ class Training:
         """The last step of a wsd run that would be the same in any longer run."""
         assert self.steps
         return self.steps - math.ceil(self.decay * self.steps) if self.schedule == "wsd" else None
+
+    def rates(self, width: int) -> Rates:
+        """Muon's rate carries over between widths. That of AdamW beside it falls as they grow."""
+        assert self.lr, "each stage settles this"
+        if self.optimizer == "adamw":
+            return Rates(self.lr, None, self.weight_decay)
+        return Rates(self.lr * (BASE_WIDTH / width) ** 0.5, self.lr, self.weight_decay)
 
     def lr_scale(self, step: int) -> float:
         """The share of the peak rate for a step, counted from 1."""

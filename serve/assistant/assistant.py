@@ -22,7 +22,7 @@ from llm.retrieval.passages import NOTHING_FOUND, Passage, as_sources
 from llm.rl.episode import Episode
 from serve.assistant.feedback import Feedback
 from serve.assistant.guard import Guard
-from serve.assistant.kit import Kit
+from serve.assistant.kit import Kit, ids_of
 from serve.assistant.search import search
 from serve.assistant.tool_loop import ToolLoop
 from serve.protocol import ApiError, Body, ChatBody, CompletionBody
@@ -53,11 +53,10 @@ class Assistant:
             self._index = Index(kit.index.folder, embed if own else None)
         self.guard = Guard(kit.guard, dtype, worker) if kit.guard else None
         self._toolbox = kit.toolbox(self._find)
-        panels = {id(panel): panel for panel in kit.rewards.values()}
-        loads = {
-            key: partial(p.load, dtype, SCORED_TOKENS, stays=True) for key, p in panels.items()
+        self._judges = {
+            ids: worker.call(partial(panel.load, dtype, SCORED_TOKENS, stays=True))
+            for ids, panel in kit.rewards.items()
         }
-        self._judges = {key: worker.call(load) for key, load in loads.items()}
         self._scoring = ThreadPoolExecutor(8)  # A reward that hangs must hold nothing else up.
         self.feedback = Feedback(kit.feedback, self._toolbox.offered) if kit.feedback else None
 
@@ -78,11 +77,17 @@ class Assistant:
         )
         if not helped and not self.guard:
             return await work.start(body)
+        runs_tools = False
         if isinstance(body, ChatBody) and tools and not body.tools and body.tool_choice != "none":
-            body = body.offering(tools)
-        if self.guard and await self._refuses(await self.aside(lambda: self._inputs(body, work))):
-            raise ApiError(400, "the guard refused the input", "content_filter")
-        updates = self._chat(body, work) if isinstance(body, ChatBody) else await work.start(body)
+            body, runs_tools = body.offering(tools), True
+        if self.guard:
+            inputs = await self.aside(partial(self._inputs, body, work, runs_tools))
+            if await self._refuses(inputs):
+                raise ApiError(400, "the guard refused the input", "content_filter")
+        if isinstance(body, ChatBody):
+            updates = self._chat(body, work, runs_tools)
+        else:
+            updates = await work.start(body)
         if self.guard:  # What has been sent cannot be taken back, so nothing is sent early.
             first = [await self._screened(answer) for answer in await gathered(updates)]
         else:
@@ -105,9 +110,8 @@ class Assistant:
         """With the search tool, the model itself decides when to look."""
         return bool(self._index) and "search" not in (self._kit.settings.tools or [])
 
-    async def _chat(self, body: ChatBody, work: Work) -> Updates:
+    async def _chat(self, body: ChatBody, work: Work, runs_tools: bool) -> Updates:
         count, served, sources = body.n or 1, work.served, list[dict[str, Any]]()
-        runs_tools = body.tools is self._toolbox.offered
         require(count == 1 or not (runs_tools or body.search), "n cannot go with search or tools")
         body = body.but(messages=served.conversation(body).messages)
         if self._grounds and body.retrieval is not False:
@@ -157,8 +161,8 @@ class Assistant:
         return [passage for passage in found if not (guard and guard.refuses(passage.text))]
 
     async def _score(self, work: Work, episodes: list[Episode]) -> list[float]:
-        panel = self._kit.rewards[work.served.version.label]
-        score = partial(self._judges[id(panel)], episodes, False)
+        ids = ids_of(work.served.version)
+        panel, score = self._kit.rewards[ids], partial(self._judges[ids], episodes, False)
         scoring = self._scoring.submit(
             partial(self.worker.call, score) if panel.has_models else score
         )
@@ -168,7 +172,7 @@ class Assistant:
             raise ApiError(500, f"the reward failed: {str(error) or 'it took too long'}") from None
         return scores[:, 0].tolist()
 
-    def _inputs(self, body: Body, work: Work) -> list[str]:
+    def _inputs(self, body: Body, work: Work, runs_tools: bool) -> list[str]:
         """All that the client would have the model read: earlier answers can be made up too.
 
         What is too long to be answered is refused here, before the guard spends its time on it.
@@ -183,7 +187,7 @@ class Assistant:
         body = served.shorten(body)[0]
         served.engine.check(Request(served.render(body), Sampling()))
         talk = served.conversation(body)
-        rest: list[Any] = [talk.options, talk.tools * (body.tools is not self._toolbox.offered)]
+        rest: list[Any] = [talk.options, None if runs_tools else talk.tools]
         rest += [{k: m[k] for k in m if k not in ("role", "content")} for m in talk.messages]
         others = [json.dumps(part, ensure_ascii=False) for part in rest if part]
         served.refuse_long(sum(map(len, others)))

@@ -1,6 +1,6 @@
 """The assistant's parts, found and checked before any replica starts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -34,7 +34,7 @@ class Kit:
     encoder: OutsideModel | None
     database: Location | None
     functions: list[UserFunction]
-    rewards: dict[str, Panel]  # By version, as a reward model may read that version's ids.
+    rewards: dict[Hashable, Panel]  # By `ids_of`, as a reward model may read a version's ids.
     guard: GuardChoice | None
 
     @staticmethod
@@ -96,14 +96,12 @@ class Kit:
             require_sandbox()
 
 
-def _open_rewards(name: str, versions: list[Version]) -> dict[str, Panel]:
-    """Versions that have the same ids share one."""
-    panels: dict[tuple[Any, ...], Panel] = {}
-    rewards = {}
-    for version in versions:
-        model = version.model
-        ids = model.tokenizer.definition, model.tokenizer.chat_template, *model.stop_ids
-        if ids not in panels:
-            panels[ids] = Panel.open([name], [1.0], model, datetime.now())
-        rewards[version.label] = panels[ids]
-    return rewards
+def ids_of(version: Version) -> Hashable:
+    """It is the same for versions that write a conversation as the same ids."""
+    tokenizer = version.model.tokenizer
+    return tokenizer.definition, tokenizer.chat_template, *version.model.stop_ids
+
+
+def _open_rewards(name: str, versions: list[Version]) -> dict[Hashable, Panel]:
+    models = {ids_of(version): version.model for version in versions}
+    return {ids: Panel.open([name], [1.0], model, datetime.now()) for ids, model in models.items()}

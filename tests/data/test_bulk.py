@@ -7,7 +7,7 @@ from tokenizers import Regex
 from tokenizers.pre_tokenizers import ByteLevel, Punctuation, Sequence, Split
 
 from llm.data.bulk import encode_in_bulk
-from llm.tokenizer import WORDS, Tokenizer
+from llm.tokenizer import WORD_RULES, WORDS, Tokenizer
 
 SPACES = [chr(code) for code in [*range(0x3001), 0xFEFF] if chr(code).isspace() or code == 0x180E]
 PIECES = [
@@ -60,3 +60,19 @@ def test_any_other_tokenizer_is_given_whole_texts(tokenizer, cutter):
     other, text = Tokenizer(changed.to_str(), tokenizer.settings, None), "a  b\nthe... end"
     assert not other.encodes_words_alone
     assert encode_in_bulk(other, [text])[0].tolist() == other.encode(text)
+
+
+@pytest.mark.parametrize("rule", [rule for rule in WORD_RULES if len(rule[0]) > 20])
+def test_no_usual_rule_joins_what_is_looked_up_apart(rule, tokenizer):
+    dice, learner = random.Random(0), tokenizers.Tokenizer.from_str(tokenizer.definition)
+    texts = ["".join(dice.choices(PIECES, k=60)) for _ in range(1000)]
+    learner.pre_tokenizer = Sequence(
+        [Split(Regex(rule[0]), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    # Each whole word becomes a token, so any other cut would show in the ids.
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=10**5, show_progress=False)
+    learner.train_from_iterator(texts, trainer)
+    trained = Tokenizer(learner.to_str(), tokenizer.settings, None)
+    assert trained.encodes_words_alone
+    expected = [id for ids in trained.encode_all(texts) for id in ids]
+    assert encode_in_bulk(trained, texts)[0].tolist() == expected

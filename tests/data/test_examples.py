@@ -8,7 +8,7 @@ import pytest
 from jobs.inspection import InspectSettings, inspect
 from llm.data.examples import Dropped, Encoder
 from llm.data.layouts import standardise
-from llm.data.readers import find_files
+from llm.data.paths import find_files
 from llm.data.records import load_dataset
 from llm.errors import UserError
 from llm.train.objectives import PREFERENCE

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from llm.data.readers import Reading, find_files, read_documents, read_records
+from llm.data.paths import find_files
+from llm.data.readers import Reading, read_documents, read_records
 from llm.errors import UserError
 from llm.storage import Location
 

@@ -42,3 +42,7 @@ def test_sharding_is_what_makes_a_large_model_fit():
     result = plan(PlanSettings(model="7b", gpus=8))
     assert [stage["fits"] for stage in result["pretraining"]] == [False, False, True, True]
     assert result["serving"]["cache_bytes_per_token"] == 128 << 10
+
+
+def test_the_cost_is_that_of_the_stage_that_a_run_would_choose():
+    assert [plan(PlanSettings(model="124m", gpus=n))["zero"] for n in (1, 8)] == [0, 2]

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from llm.model import head
-from llm.model.config import classic_config
 from llm.model.head import Softmax, TokenHead
 from tests.helpers import CONFIG
 
@@ -29,12 +28,3 @@ def test_chunks_give_the_plain_values_and_gradients(summed, monkeypatch):
         atol=1e-4,
         rtol=0,
     )
-
-
-def test_bf16_does_not_round_away_logits_that_are_all_far_from_zero():
-    torch.manual_seed(0)
-    module, hidden = TokenHead(classic_config(300, 8, 64, 1, 1, 8)), torch.randn(50, 64).bfloat16()
-    torch.nn.init.normal_(module.weight, std=0.2)
-    module.weight.data[:, 0], hidden[:, 0], targets = 1, -100, torch.randint(300, (50,))
-    exact = (hidden.float() @ module.weight.bfloat16().float().T).log_softmax(1)[range(50), targets]
-    assert (module(hidden, targets) - exact).abs().max() < 0.02

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -121,9 +122,28 @@ def test_a_published_model_matches_transformers(name, from_hub):
     if model.tokenizer.chat_template:
         ids = Renderer(model.tokenizer).prompt(Conversation.parse([user(text)]))
     ours = outputs_of(model.build(CPU, torch.float32), ids)
-    torch.testing.assert_close(ours, theirs(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
+    logits = theirs(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(ours.log_softmax(1), logits.log_softmax(1), atol=1e-3, rtol=0)
 
     greedy = Sampling(max_tokens=24, temperature=0, stop_ids=tuple(model.stop_ids))
     (request,) = Engine(model, EngineSettings(precision="fp32")).run([Request(ids, greedy)])
     expected = theirs.generate(torch.tensor([ids]), max_new_tokens=24, do_sample=False)
     assert request.tokens == expected[0].tolist()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_gpt2_keeps_its_probabilities_in_bf16(from_hub):
+    folder = from_hub("openai-community/gpt2")
+    model, theirs = Model.open(folder), AutoModelForCausalLM.from_pretrained(folder)
+    ids = model.tokenizer.encode(topics["assert"])[:64]
+    exact = theirs(torch.tensor([ids])).logits[0].log_softmax(1)
+    ours = outputs_of(model.build(CPU, torch.bfloat16), ids).float().log_softmax(1)
+    assert (exact.exp() * (exact - ours)).sum(1).mean() < 1e-3  # As it is stored, about 7e-3.
+
+
+def test_a_changed_config_makes_another_model(model, tmp_path):
+    model.save(Location.of(tmp_path))
+    before = Model.open(str(tmp_path)).fingerprint
+    (tmp_path / "config.json").write_text(json.dumps(to_hf(replace(CONFIG, norm_eps=0.1))))
+    assert Model.open(str(tmp_path)).fingerprint != before

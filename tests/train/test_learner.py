@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from llm.data.sequences import Sequence
@@ -228,6 +229,20 @@ def test_a_damaged_checkpoint_is_passed_over(on_workers, model, tmp_path, damage
         "bad manifest": lambda: (folder / "manifest.json").write_text("{"),
     }[damage]()
     assert on_workers(restore) == [({"step": 1}, damage != "unfinished")] * 2
+
+
+def test_a_damaged_checkpoint_is_no_model(on_workers, model, tmp_path):
+    def save(group):
+        learners = {"model": learner_for(model, group, 2)}
+        Checkpoints(Location.of(tmp_path), learners, keep=1).save({"step": 1}, wait=True)
+
+    on_workers(save)
+    file = tmp_path / "checkpoints/step-1/rank-0-0.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    tensors["model/embed.weight/weight"][7] += 1
+    file.write_bytes(safetensors.torch.save(tensors))
+    with pytest.raises(UserError, match=r"rank-0-0\.safetensors has changed"):
+        Model.open(str(file.parent)).build(torch.device("cpu"), torch.float32)
 
 
 def test_a_full_disk_on_one_worker_stops_all_and_spares_the_last_checkpoint(
