@@ -60,7 +60,9 @@ def buffer_bytes(config: GPTConfig, sharding: Sharding, itemsize: int) -> int:
     if sharding.zero == 0:  # The fp32 matrices, as they were cast for the pass.
         return 2 * count * (itemsize == 2)
     # A bucket of gradients on their way, and this worker's own in one flat tensor.
-    return 4 * min(count, BUCKET_ELEMENTS) + 4 * count // sharding.workers * (not sharding.offload)
+    bucket, own = min(count, BUCKET_ELEMENTS), count // sharding.workers * (not sharding.offload)
+    # Stage 3 gathers a bucket of weights ahead, and joins one of gradients. Each is also copied.
+    return 4 * (bucket + own) + 4 * itemsize * bucket * (sharding.zero == 3)
 
 
 def activation_bytes(
