@@ -8,7 +8,17 @@ from pathlib import Path
 
 NAMES: tuple[str, ...] = ("pretrain", "throughput", "shakespeare", "kills", "serve", "int8")
 NAMES += ("ppo", "finetune", "rewards", "preferences", "gpu")
-NAMES += ("prepare", "loader", "eval", "memory", "sweep", "retrieval", "search")
+NAMES += (
+    "prepare",
+    "loader",
+    "eval",
+    "memory",
+    "sweep",
+    "retrieval",
+    "search",
+    "commands",
+    "routes",
+)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """An autoscaling cluster on this machine, on loopback and behind a token, until Ctrl-C."""
 
+import argparse
 import contextlib
 import os
 import secrets
@@ -20,11 +21,14 @@ ADDRESS = "http://127.0.0.1:8265"
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--one-node", action="store_true", help="this machine, with no autoscaler")
+    one_node = parser.parse_args().one_node
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     with tempfile.TemporaryDirectory(prefix="raygpt-", dir="/tmp") as home:
         head = psutil.Popen(
-            _command(),
+            _command(one_node),
             env=_environment(Path(home), token),
             stdout=subprocess.DEVNULL,
             start_new_session=True,
@@ -49,13 +53,11 @@ def main() -> None:
             psutil.wait_procs(family, timeout=2)
 
 
-def _command() -> list[str]:
-    return [
-        str(Path(sys.executable).with_name("ray")),
-        *["start", "--head", "--block", "--port=6379", "--num-cpus=0", "--num-gpus=0"],
-        "--object-store-memory=300000000",
-        f"--autoscaling-config={Path(__file__).resolve().with_suffix('.yaml')}",
-    ]
+def _command(one_node: bool) -> list[str]:
+    start = [str(Path(sys.executable).with_name("ray")), "start", "--head", "--block"]
+    start += ["--port=6379", "--object-store-memory=300000000"]
+    config = f"--autoscaling-config={Path(__file__).resolve().with_suffix('.yaml')}"
+    return start if one_node else [*start, "--num-cpus=0", "--num-gpus=0", config]
 
 
 def _environment(home: Path, token: str) -> dict[str, str]:
