@@ -24,17 +24,16 @@ Runner = Callable[[list[str]], object]
 
 
 def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
-    """`only` names commands, interfaces, or both. Later commands read the shell's small outputs."""
+    """`only` names interfaces. The shell always runs, as later commands read its small outputs."""
     interfaces = {"shell": _shell, "job": _job, "python": _python}
-    names = [name for name in only or [] if name not in interfaces]
     seconds: dict[str, dict[str, list[float]]] = {}
     for scale in SCALES:
         _write_inputs(data, scratch / f"inputs-{scale}", scale)
-    for interface in [name for name in only or [] if name in interfaces] or interfaces:
+    for interface in dict.fromkeys(["shell", *(only or interfaces)]):
         with interfaces[interface]() as execute:
             for scale in SCALES:
                 for name, flags in _commands(data, scratch, interface, scale).items():
-                    if (not names or name in names) and (interface, name) != ("job", "report"):
+                    if (interface, name) != ("job", "report"):  # Its page is for this machine.
                         began = time.perf_counter()
                         execute([name, *map(str, flags)])
                         took = round(time.perf_counter() - began, 1)
@@ -51,7 +50,7 @@ def _commands(data: Path, scratch: Path, interface: str, n: int) -> dict[str, li
     commands: dict[str, list[Any]] = {
         "tokenizer": [*text, "--vocab-size", 8192],
         "prepare": [*text, "--tokenizer", made / "tokenizer"],
-        "trace": ["--data", scratch / f"shell-{n}/prepare", "--phrase", "no such words"],
+        "trace": ["--data", out / "prepare", "--phrase", "no such words"],
         "pretrain": ["--data", made / "prepare", "--model", "3m", "--tokens", 16_384 * n],
         "inspect": [*pairs, "--model", made / "pretrain", "--show", 3],
         "sft": [*pairs, "--model", made / "pretrain"],

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import measure, raygpt, read_lines, server, write_records
-from llm.evals.measures import share
+from llm.evals.statistics import share
 from llm.rl.reward_code import final_number
 from llm.web import post_json
 

@@ -25,6 +25,8 @@ def main() -> None:
     parser.add_argument("--one-node", action="store_true", help="this machine, with no autoscaler")
     one_node = parser.parse_args().one_node
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if _answers():
+        sys.exit(f"something else answers at {ADDRESS}, such as a tunnel to another cluster")
     token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     with tempfile.TemporaryDirectory(prefix="raygpt-", dir="/tmp") as home:
         head = psutil.Popen(

@@ -31,14 +31,15 @@ def export(settings: ExportSettings) -> Result:
     """Write a model as a Hugging Face folder, or as a GGUF file."""
     model, out = Model.open(settings.model), Location.of(settings.out)
     require(not out.is_file() and not out.children(), f"--out {out} is there already")
-    require_shared([], out.parent)
+    is_folder = settings.format == "hf" or out.is_folder()
+    require_shared([], out if is_folder else out.parent)
     if settings.format == "hf":
         require(settings.precision == "fp32", "--precision is for --format gguf")
         model.save(out)
     else:
         from llm.model.gguf_file import write_gguf
 
-        out = out / "model.gguf" if out.is_folder() else out
+        out = out / "model.gguf" if is_folder else out
         with tempfile.TemporaryDirectory(prefix="raygpt-") as scratch:
             write_gguf(model.as_writer(), file := Path(scratch, "model.gguf"), settings.precision)
             with pa.memory_map(str(file)) as mapped:

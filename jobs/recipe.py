@@ -13,18 +13,32 @@ from rich.table import Table
 
 from jobs.commands import Command, find_command
 from llm.console import output, say
+from llm.data.paths import match_glob
+from llm.data.readers import TextSettings
+from llm.data.records import field_names
 from llm.errors import UserError, require
 from llm.hub import looks_like_hub_name, split_suffix
 from llm.runs import Result
 from llm.storage import Location
+from llm.train.journal import require_wandb
 from llm.workers import request_workers
 
 SHIPPED = resources.files("jobs") / "recipes"
 INPUTS: tuple[str, ...] = ("data", "eval_data", "model", "tokenizer", "chat_template")
 INPUTS += ("reward", "eval_reward", "pretrain_data", "block", "exclude", "baseline", "shot_data")
-INPUTS += ("index", "encoder", "tools", "database", "guard")
+INPUTS += ("index", "encoder", "tools", "database", "guard", "compare")
 # These may hold a name that is no path.
-NAMED = ("model", "baseline", "tokenizer", "reward", "eval_reward", "encoder", "tools", "guard")
+NAMED: tuple[str, ...] = (
+    "model",
+    "baseline",
+    "tokenizer",
+    "reward",
+    "eval_reward",
+    "encoder",
+    "tools",
+    "guard",
+)
+NAMED += ("compare",)
 # For each command, the settings that default to the --out of the latest of some earlier stages.
 WRITERS = ("pretrain", "sft", "dpo", "ppo", "grpo")
 HANDOVERS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -61,6 +75,8 @@ def run_recipe(settings: RecipeSettings) -> Result:
     for stage in stages:  # Not after hours of the stages before it.
         if workers := getattr(stage.settings, "workers", None):
             request_workers(workers, f"--{stage.command.name}.workers")
+        require_wandb(getattr(stage.settings, "wandb", None))
+        field_names(getattr(stage.settings, "columns", None))
     for stage in stages:
         results[stage.command.name] = _run(stage, Location.of(settings.out), results)
         if status := results[stage.command.name].get("exit_status"):
@@ -107,7 +123,8 @@ def resolve(settings: RecipeSettings, check_inputs: bool = True) -> list[Stage]:
             if earlier := [stage for stage in stages if stage.command.name in sources]:
                 defaults[setting] = earlier[-1].settings.out
         if name == "prepare" and stages and stages[-1].command.name == "tokenizer":
-            defaults["data"] = stages[-1].settings.data
+            same = [] if "data" in given else dataclasses.fields(TextSettings)
+            defaults |= {each.name: getattr(stages[-1].settings, each.name) for each in same}
         if command.is_stage:
             defaults["out"] = f"{out}/{name}"
         stages.append(Stage(command, command.parse(_flags(command, defaults | given, out), name)))
@@ -174,10 +191,12 @@ def _check_inputs(stage: Stage, out: str) -> None:
     for name, paths in inputs_of(stage.settings).items():
         for given in paths:
             path = split_suffix(given)[0]
-            if path.startswith(("http://", "https://")) or "*" in path:
+            if path.startswith(("http://", "https://")):
                 continue
             place = Location.of(path)
             if place.uri.startswith(f"{Location.of(out)}/") or place.is_file() or place.is_folder():
+                continue
+            if "*" in path and match_glob(place.uri):
                 continue
             named = name in NAMED and path[-3:] != ".py"
             require(

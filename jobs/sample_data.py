@@ -4,7 +4,6 @@ import ast
 import json
 import random
 import re
-import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator
@@ -42,7 +41,7 @@ def write_sample_data(settings: SampleDataSettings) -> Result:
     """Held-out modules are kept out of the corpus too, so that no stage has seen them."""
     present = [file.name for file in Location.of(settings.out).children()]
     ours = [name for name in present if name.startswith(("corpus", "conversations", "rule-made"))]
-    run = Run.open("sample-data", settings, {"python": sys.version}, writes=ours)
+    run = Run.open("sample-data", settings, {}, writes=ours)
     if run.result:
         return run.result
     corpus = list(topics.values())

@@ -43,16 +43,12 @@ class Shipment:
         recipe = self._ship(settings.recipe) if Path(settings.recipe).is_file() else settings.recipe
         return [recipe if word == settings.recipe else word for word in words] + flags
 
-    def read_requirements(self, file: Path) -> None:
-        require(file.is_file(), f"{file}: no such file")
-        lines = (
-            line.partition(" #")[0].strip() for line in file.read_text("utf-8-sig").splitlines()
-        )
-        self.requirements = [line for line in lines if line and not line.startswith("#")]
-
     def _redirect(self, settings: Any, prefix: str, out: str | None) -> list[str]:
         flags = []
         for name, paths in inputs_of(settings).items():
+            if name == "database":  # A copy would lack its journal, and all later writes.
+                require(os.path.isabs(paths[0]), "--database must be a shared mount's full path")
+                continue
             found = [path for pattern in paths for path in _expand(pattern)]
             made_there = (f"{out.rstrip('/')}/",) if out else ()
             shipped = [
@@ -83,7 +79,7 @@ class Shipment:
         if path.suffix == ".py":
             files |= {file: file.stat().st_size for file in imported_neighbours(root)}
             if (beside := root.with_name("requirements.txt")).is_file():
-                self.read_requirements(beside)
+                self.requirements += read_requirements(str(beside))
         if sum(files.values()) > self._room:
             require(
                 path.is_absolute(),
@@ -98,6 +94,12 @@ class Shipment:
             place.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, place)
         return f"./{target}{name.removeprefix(text)}"
+
+
+def read_requirements(path: str) -> list[str]:
+    require((file := Location.of(path)).is_file(), f"{path}: no such file")
+    lines = (line.partition(" #")[0].strip() for line in file.read_text().splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def _expand(pattern: str) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any
 import tyro
 from packaging.requirements import Requirement
 
-from jobs.shipping import Shipment
+from jobs.shipping import Shipment, read_requirements
 from llm.console import output, say
 from llm.errors import UserError, require
 from llm.runs import Result
@@ -49,7 +49,7 @@ def submit(settings: SubmitSettings) -> Result:
         shipment = Shipment(Path(folder))
         words = shipment.pack(words)
         if settings.requirements:
-            shipment.read_requirements(Path(settings.requirements))
+            shipment.requirements = read_requirements(settings.requirements)
         client = _connect(settings.address)
         environment: dict[str, Any] = {
             "py_modules": [str(resources.files(package)) for package in PACKAGES],
@@ -103,12 +103,14 @@ def _connect(address: str) -> Any:
 def _missing_libraries(client: Any) -> list[str]:
     """None with our image. For a stock Ray image, all of ours, at the versions that are here."""
     needs = [Requirement(line) for line in metadata.requires("raygpt") or [] if "extra" not in line]
+    (ray,), found = (need for need in needs if need.name == "ray"), client._server_ray_version
+    require(found in ray.specifier, f"the cluster has Ray {found}, and needs {ray.specifier}")
     probe = client.submit_job(entrypoint=shlex.join(["python", "-c", PROBE, *map(str, needs)]))
     status = _await_end(client, probe).driver_exit_code
     client.delete_job(probe)
 
     def pinned(need: Requirement) -> str:
-        if need.name == "ray":  # Its extras only: the cluster's own version has to stay.
+        if need is ray:  # Its extras only: the cluster's own version has to stay.
             return f"ray[{','.join(sorted(need.extras))}]"
         return f"{need.name}=={metadata.version(need.name).partition('+')[0]}"
 

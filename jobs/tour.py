@@ -12,6 +12,7 @@ from llm.console import output
 from llm.data.layouts import prompt_of
 from llm.data.paths import find_files
 from llm.data.readers import read_records
+from llm.errors import require
 from llm.messages import Message
 from llm.runs import Result, improvement
 from llm.web import KEY_VARIABLE, post_json
@@ -35,6 +36,7 @@ class TourSettings:
 def tour(settings: TourSettings) -> Result:
     """Show a few answers side by side, and count those that follow the rule."""
     records = [record for file in find_files(settings.data) for record in read_records(file)]
+    require(records and settings.questions > 0, "a tour needs --data, and --questions above 0")
     spread = records[:: max(1, len(records) // settings.questions)][: settings.questions]
     prompts = [prompt_of(record.fields).messages for record in spread]
     served = ServeSettings(model=settings.model, port=0)

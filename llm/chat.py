@@ -43,7 +43,7 @@ def with_template(tokenizer: Tokenizer, choice: str) -> Tokenizer:
         )
     file = Location.of(choice)
     require(file.is_file(), f"--chat-template {choice}: no such file")
-    return replace(tokenizer, chat_template=file.read().decode("utf-8-sig").replace("\r\n", "\n"))
+    return replace(tokenizer, chat_template=file.read_text().replace("\r\n", "\n"))
 
 
 class Renderer:

@@ -114,9 +114,13 @@ def _start_embedded(options: dict[str, Any]) -> None:
     os.environ[FOLDER] = folder
     _cleanup.callback(_stop_embedded, folder)
     # The dashboard process asks cloud metadata addresses where it runs, even when it is turned
-    # off. Nothing else needs it, so it is never started.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    # off. Nothing else needs it, or the autoscaler and the log relay, so they are never started.
+    unneeded = dict.fromkeys(
+        ("start_api_server", "start_monitor", "start_log_monitor"), mock.Mock()
+    )
+    with mock.patch.multiple("ray._private.node.Node", **unneeded):
         cpus = cores() + SPARE_CPUS
+        options["_system_config"] = {"task_events_report_interval_ms": 0}  # For the dashboard.
         ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **options)
 
 

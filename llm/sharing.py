@@ -17,21 +17,29 @@ ADVICE = "use an s3:// or gs:// URI, or a folder that every node mounts"
 def require_shared(
     inputs: Iterable[Location], out: Location | None = None, flag: str = "--out"
 ) -> None:
-    """Refuse a path that is on this node alone."""
-    if cluster.is_embedded():
-        return
+    """Refuse a path that is on this node alone, and an `out` that cannot be written."""
     paths = {str(place): str(place) for place in inputs if place.is_local}
-    marker = out / f".seen-{uuid.uuid4().hex}" if out and out.is_local else None
-    if marker:  # Another node may have a folder of the same name.
+    marker = out and out / f".seen-{uuid.uuid4().hex}"
+    if marker:
         require(JOB_FOLDER not in marker.uri, f"{flag} would be deleted with the job: {ADVICE}")
         marker.write(b"")
-        paths[str(marker)] = f"{flag} {out}"
+        if marker.is_local:  # Another node may have a folder of the same name.
+            paths[str(marker)] = f"{flag} {out}"
     try:
-        if missing := paths and _missing_elsewhere(list(paths)):
+        if missing := paths and not cluster.is_embedded() and _missing_elsewhere(list(paths)):
             raise UserError(f"{paths[missing[0]]} is not on the cluster's other nodes: {ADVICE}")
     finally:
         if marker:
             marker.delete()
+
+
+def kept(folder: str, copy: Location) -> str:
+    """The folder itself or, if it came with a job and will go with it, a copy."""
+    if JOB_FOLDER not in folder:
+        return folder
+    for file in Location.of(folder).files():
+        (copy / os.path.relpath(file.uri, folder)).write(file.read())
+    return copy.uri
 
 
 def _missing_elsewhere(paths: list[str]) -> list[str]:

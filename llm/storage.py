@@ -100,6 +100,12 @@ class Location:
         with self.open() as file:
             return bytes(file.read_at(stop - start, start))
 
+    def read_text(self) -> str:
+        try:
+            return self.read().decode("utf-8-sig")
+        except UnicodeError:
+            raise UserError(f"{self} is not UTF-8 text") from None
+
     def read_json(self) -> Any:
         try:
             return json.loads(self.read())

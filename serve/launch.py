@@ -63,6 +63,9 @@ def endpoint(
     """
     embedded, versions = cluster.is_embedded(), _open_versions(settings)
     kit = Kit.open(settings, versions)
+    if embedded:  # Here, a replica's troubles can be found before Ray starts.
+        kit.check_host()
+        open(settings.log or os.devnull, "a").close()
     workers, fresh = request_workers(settings.replicas, "--replicas"), not cluster.is_connected()
     running = None if fresh else _running_proxy()
     host, port = running or (settings.host, _claim_port(settings.host, settings.port))
@@ -213,9 +216,7 @@ def _running_proxy() -> tuple[str, int] | None:
 def _claim_port(host: str, port: int) -> int:
     """Find out now, and not after a minute of Ray's retries, whether we may listen there."""
     try:
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
+        with socket.create_server((host, port)) as probe:
             return int(probe.getsockname()[1])
     except (OSError, OverflowError) as error:
         raise UserError(f"cannot listen on {host}:{port}: {error}") from None

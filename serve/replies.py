@@ -10,8 +10,8 @@ from typing import Any
 
 from llm.engine.request import Choice
 from llm.errors import UserError
+from serve.deltas import Call, Delta, Updates, gathered
 from serve.protocol import ApiError, Body, ChatBody, CompletionBody
-from serve.reading import Call, Delta, Updates, gathered
 from serve.work import Work
 
 Json = dict[str, Any]

@@ -1,20 +1,21 @@
 """One version of a model: from a request's body to the engine's requests."""
 
 import bisect
+import random
 from collections.abc import Collection
 from typing import Any
 
 from llm.chat import Renderer
-from llm.data.split import lot
 from llm.engine.engine import Engine
 from llm.engine.guide import Grammars
 from llm.engine.request import Choice, Finish, Request, Sampling
 from llm.engine.text import default_sampling
 from llm.errors import UserError, require
 from llm.messages import Conversation
+from serve.deltas import Delta
 from serve.metrics import Meter
 from serve.protocol import MOST_CHOICES, MOST_ECHOED_LOGPROBS, Body, ChatBody, CompletionBody, Tool
-from serve.reading import Delta, Reader
+from serve.reading import Reader
 from serve.settings import Version
 from serve.syntax import Syntax
 from serve.worker import Order
@@ -145,8 +146,4 @@ class Served:
 
 def choose(versions: list[Served], key: str) -> Served:
     """A weighted split that gives the same key the same version, on every replica."""
-    mark = lot(key) * sum(served.version.weight for served in versions)
-    for served in versions:
-        if (mark := mark - served.version.weight) < 0:
-            break
-    return served
+    return random.Random(key).choices(versions, [each.version.weight for each in versions])[0]

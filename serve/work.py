@@ -2,8 +2,8 @@
 
 import asyncio
 
+from serve.deltas import Delta, Updates, gathered
 from serve.protocol import Body
-from serve.reading import Delta, Updates, gathered
 from serve.served import Served
 from serve.worker import EngineWorker, Order
 

@@ -12,9 +12,10 @@ from typing import TypeVar
 
 from llm.engine.engine import Engine
 from llm.engine.request import Request
+from serve.deltas import Delta, Updates
 from serve.metrics import Meter
 from serve.protocol import ApiError
-from serve.reading import Delta, Reader, Updates
+from serve.reading import Reader
 
 T = TypeVar("T")
 CHUNK_SECONDS = 0.05  # The longest that a token waits for others to share its chunk.

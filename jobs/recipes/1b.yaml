@@ -1,5 +1,6 @@
 # A 1B model from scratch, on 2 to 4 nodes of 8 GPUs. Fits cluster/aws.yaml.
-#   raygpt run 1b --tokenizer.data s3://BUCKET/text --out s3://BUCKET/runs/1b
+#   raygpt submit --address URL -- \
+#     run 1b --tokenizer.data s3://BUCKET/text --out s3://BUCKET/runs/1b
 
 tokenizer:
   vocab-size: 65536

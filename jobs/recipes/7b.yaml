@@ -1,5 +1,6 @@
 # A 7B model from scratch, on 4 to 8 nodes of 8 GPUs. Fits cluster/kuberay/raycluster.yaml.
-#   raygpt run 7b --tokenizer.data s3://BUCKET/text --out s3://BUCKET/runs/7b
+#   raygpt submit --address URL -- \
+#     run 7b --tokenizer.data s3://BUCKET/text --out s3://BUCKET/runs/7b
 
 tokenizer:
   vocab-size: 65536

@@ -1,4 +1,4 @@
-# A small hub model and your own files, through SFT, a reward model and PPO. A CPU is enough.
+# A small hub model and your own files, through SFT, a reward model and PPO. It runs on a CPU, slowly.
 #   raygpt run assistant --sft.data TALKS --reward.data PAIRS --ppo.data PROMPTS --out runs/assistant
 
 sft:

@@ -1,5 +1,6 @@
 # GPT-2 124M from scratch, on 8 GPUs. Fits cluster/kuberay/rayjob.yaml.
-#   raygpt run gpt2-124m --prepare.data s3://BUCKET/text --out s3://BUCKET/runs/gpt2
+#   raygpt submit --address URL -- \
+#     run gpt2-124m --prepare.data s3://BUCKET/text --out s3://BUCKET/runs/gpt2
 
 prepare:
   tokenizer: openai-community/gpt2

@@ -1,6 +1,7 @@
 # An 8B hub model through SFT, a reward model and PPO, on 2 nodes of 8 H100.
 # Fits cluster/kuberay/raycluster.yaml.
-#   raygpt run ppo-8b --sft.data TALKS --reward.data PAIRS --ppo.data PROMPTS --out s3://BUCKET/runs/8b
+#   raygpt submit --address URL -- \
+#     run ppo-8b --sft.data TALKS --reward.data PAIRS --ppo.data PROMPTS --out s3://BUCKET/runs/8b
 
 sft:
   model: Qwen/Qwen3-8B-Base

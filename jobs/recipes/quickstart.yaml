@@ -1,5 +1,6 @@
 # The whole path in a few minutes on two cores, with nothing downloaded.
 # A stage's model, tokenizer and shards default to what the stages before it wrote.
+#   raygpt run quickstart --out runs/quickstart
 
 sample-data:
 
@@ -14,7 +15,7 @@ pretrain:
   steps: 220
   batch-size: 32
   seq-len: 128
-  workers: 2
+  workers: "1:2"
   zero: 2
 
 sft:
@@ -24,7 +25,7 @@ sft:
   lr: 0.003
   epochs: 1
   batch-size: 64
-  workers: 2
+  workers: "1:2"
 
 reward:
   data: "{out}/sample-data/rule-made-pairs.jsonl"
@@ -32,7 +33,7 @@ reward:
   lr: 1e-3
   epochs: 1
   batch-size: 32
-  workers: 2
+  workers: "1:2"
 
 ppo:
   data: "{out}/sample-data/conversations.jsonl"
@@ -44,7 +45,7 @@ ppo:
   lr: 2e-4
   kl-weight: 0.2
   eval-every: 25
-  workers: 2
+  workers: "1:2"
 
 tour:
   model: ["{out}/pretrain", "{out}/sft", "{out}/ppo"]

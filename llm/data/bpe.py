@@ -108,5 +108,5 @@ def _sample(files: dict[Location, int], settings: TokenizerSettings) -> Iterator
                 break
             if document.text.strip():
                 yield document.text
-                allowance -= len(document.text)
+                allowance -= len(document.text.encode())
     reading.report()

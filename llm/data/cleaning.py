@@ -40,7 +40,8 @@ KEY_STARTS = (
     "xox",
 )
 KEY = rf"(?<![\w-])(?:{'|'.join(KEY_STARTS)})(?=[\w-]*\d|[A-Z]{{16}})(?=[\w-]*[A-Z])[\w-]{{16,}}"
-PRIVATE_KEY = r"(?<=PRIVATE KEY-----)(?:\\n|\s)+[\w+/=\s\\:,-]{64,8192}?(?=-----END)"
+KEY_HEADER = r"(?:(?<=PRIVATE KEY-----)|(?<=PRIVATE KEY BLOCK-----))"  # PEM's, and PGP's.
+PRIVATE_KEY = KEY_HEADER + r"(?:\\n|\s)+[\w+/=\s\\:,.()@<>-]{64,16384}?(?=-----END)"
 MASKS = {
     "e-mail address": ([r"@\w"], re.compile(EMAIL, re.ASCII | re.IGNORECASE), "name@example.com"),
     "key": (["AKIA|AIza", r"_[\w-]{16}", "sk-", "xox"], re.compile(KEY, re.ASCII), "REDACTED"),
@@ -86,13 +87,13 @@ class Rules:
         return Rules(preset, "|".join(phrases) or None, excluded)
 
     def judge(self, texts: list[str]) -> Iterator[tuple[str | None, Words]]:
-        """Why each is dropped, if it is, and its words."""
+        """Why each is dropped, if it is, and its words. The user's lists see it unmasked."""
         blocked = [False] * len(texts)
         if self.blocked:  # Arrow's engine tries all the phrases in one pass.
             blocked = pc.match_substring_regex(texts, self.blocked, ignore_case=True).to_pylist()
-        for text, is_blocked in zip(texts, blocked, strict=True):
-            words = Words.of(text)
-            if is_blocked or self._overlaps(text):
+        for given, is_blocked in zip(texts, blocked, strict=True):
+            words = Words.of(text := given if self.preset == "none" else mask(given)[0])
+            if is_blocked or self._overlaps(given):
                 yield "blocked phrase" if is_blocked else "overlaps --exclude", words
             else:
                 yield (
@@ -165,7 +166,7 @@ def _stop_words() -> Hashes:
 
 def _phrase(line: str) -> str:
     """Whole words, where the script has spaces between them."""
-    escaped = r"\s+".join(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", word) for word in line.split())
+    escaped = r"\s+".join(map(re.escape, line.split()))
     unspaced = any(first <= ord(line.strip()[0]) <= last for first, last in UNSPACED)
     return escaped if unspaced else rf"(?:^|[^\pL\pN]){escaped}(?:$|[^\pL\pN])"
 

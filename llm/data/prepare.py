@@ -122,7 +122,7 @@ class _Job:
     def judge(self, piece: int) -> int:
         """Store why documents are dropped, and the others' keys. Returns how many are kept."""
         reasons, keys = {}, {}
-        batches = ([document.text for document in batch] for batch in self._read(piece, Tally()))
+        batches = ([d.text for d in batch] for batch in _in_batches(self._read(piece, Tally())))
         for number, (reason, words) in enumerate(v for b in batches for v in self.rules.judge(b)):
             if reason:
                 reasons[number] = reason
@@ -141,7 +141,9 @@ class _Job:
     def tokenize(self, piece: int) -> dict[str, Any]:
         shards, tally, reasons, numbers = [], Tally(), self._reasons(piece), itertools.count()
         owed = piece == self.first and self.validation > 0
-        for part, batch in enumerate(self._read(piece, tally)):
+        found = self._read(piece, tally)
+        found = found if self.settings.clean == "none" else _masked(found, tally)
+        for part, batch in enumerate(_in_batches(found)):
             kept = []
             for document in batch:
                 if reason := reasons.get(next(numbers)):
@@ -169,25 +171,35 @@ class _Job:
             reasons |= dict.fromkeys((ids & 0xFFFFFFFF).tolist(), "duplicate")
         return reasons
 
-    def _read(self, piece: int, tally: Tally) -> Iterator[list[Document]]:
-        """A shard's worth at a time, masked."""
-        settings, batch, size = self.settings, list[Document](), 0
-        reading, end = settings.reading(), 0
+    def _read(self, piece: int, tally: Tally) -> Iterator[Document]:
+        reading = self.settings.reading()
         for file, span in self.pieces[piece]:
-            for document in read_documents(file, settings.text_column, reading, span):
-                if not document.text:
+            for document in read_documents(file, self.settings.text_column, reading, span):
+                if document.text:
+                    yield document
+                else:
                     tally.drop("empty", document.origin)
-                    continue
-                if settings.clean != "none":
-                    text, counts = mask(document.text)
-                    offset = document.offset and end  # It counts the characters that are kept.
-                    document, end = document._replace(text=text, offset=offset), offset + len(text)
-                    tally.masked.update(counts)
-                batch.append(document)
-                if (size := size + len(document.text)) >= SHARD_CHARS:
-                    yield batch
-                    batch, size = [], 0
         for complaint in reading.skipped or []:
             tally.drop("broken", complaint)
-        if batch:
+
+
+def _masked(documents: Iterator[Document], tally: Tally) -> Iterator[Document]:
+    end = 0
+    for document in documents:
+        text, counts = mask(document.text)
+        offset = document.offset and end  # It counts the characters that are kept.
+        end = offset + len(text)
+        tally.masked.update(counts)
+        yield document._replace(text=text, offset=offset)
+
+
+def _in_batches(documents: Iterator[Document]) -> Iterator[list[Document]]:
+    """A shard's worth at a time."""
+    batch, size = [], 0
+    for document in documents:
+        batch.append(document)
+        if (size := size + len(document.text)) >= SHARD_CHARS:
             yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

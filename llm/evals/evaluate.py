@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -23,14 +24,14 @@ from llm.evals.measures import (
     earn_reward,
     predict_text,
     resist_instructions,
-    share,
 )
-from llm.evals.statistics import chance_of_so_bad
-from llm.evals.subjects import Endpoint, LocalModel
+from llm.evals.statistics import chance_of_so_bad, share
+from llm.evals.subjects import Endpoint, LocalModel, require_one_key_holder
 from llm.evals.tasks import read_questions, with_shots
 from llm.evals.windows import read_windows
 from llm.model.stored import Model
 from llm.retrieval.passages import read_passages
+from llm.rl.rewards import Panel
 from llm.runs import Result
 from llm.sharing import require_shared
 from llm.storage import Location
@@ -94,6 +95,7 @@ def evaluate(settings: EvalSettings) -> Result:
     reading = settings.reading()
     names = [settings.model, *([settings.baseline] if settings.baseline else [])]
     subjects = [_open(name, settings) for name in names]
+    require_one_key_holder([subject for subject in subjects if isinstance(subject, Endpoint)])
     measure = _measure(settings, subjects, reading)
     reading.report()
     ours, *theirs = map(measure, subjects)
@@ -167,16 +169,11 @@ def _measure(
         columns = field_names(settings.columns)
 
         def earned(subject: LocalModel) -> Measured:
-            encode = Encoder(subject.model.tokenizer, limit=1 << 30).prompt
-            prompts = some(
-                [
-                    each.example
-                    for each in encode_records(files, encode, columns, reading, Counter())
-                ]
-            )
-            return earn_reward(
-                subject, prompts, str(settings.reward), settings.max_tokens, settings.seed
-            )
+            panel = Panel.open([str(settings.reward)], [1.0], subject.model, datetime.now())
+            encode = panel.checking(Encoder(subject.model.tokenizer, limit=1 << 30).prompt)
+            found = encode_records(files, encode, columns, reading, Counter())
+            prompts = some([each.example for each in found])
+            return earn_reward(subject, prompts, panel, settings.max_tokens, settings.seed)
 
         return earned
     pool = questions = read_questions(task, [*files], reading)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from llm.data.examples import Prompt
 from llm.engine.request import Request, Sampling
 from llm.engine.text import text_of
 from llm.evals.injection import Planted
-from llm.evals.statistics import ratio_interval, share_interval
+from llm.evals.statistics import ratio_interval, share
 from llm.evals.subjects import LocalModel, Subject
 from llm.evals.tasks import Question
 from llm.model.device import choose_dtype, local_device
@@ -39,7 +38,7 @@ def answer_questions(
         texts = subject.write([question.context for question in questions], max_tokens, STOPS[task])
         read = final_number if task == "gsm8k" else lambda text: text.strip().rstrip(".").casefold()
         rows = [
-            {"score": read(text) == read(question.answers[0]) is not None, "text": text}
+            {"score": read(text) in set(map(read, question.answers)) - {None}, "text": text}
             for question, text in zip(questions, texts, strict=True)
         ]
     elif task == "lambada":
@@ -87,9 +86,8 @@ def predict_text(subject: LocalModel, windows: list[list[int]], text_bytes: floa
 
 
 def earn_reward(
-    subject: LocalModel, prompts: list[Prompt], reward: str, max_tokens: int, seed: int
+    subject: LocalModel, prompts: list[Prompt], panel: Panel, max_tokens: int, seed: int
 ) -> Measured:
-    panel = Panel.open([reward], [1.0], subject.model, datetime.now())
     requests = [
         subject.request(p.ids, max_tokens, seed=f"{seed} {n}") for n, p in enumerate(prompts)
     ]
@@ -108,11 +106,6 @@ def earn_reward(
     return Measured(
         figures, [{"score": s, "text": e.text} for s, e in zip(scores, episodes, strict=True)]
     )
-
-
-def share(name: str, outcomes: list[float]) -> dict[str, Any]:
-    mean = sum(outcomes) / len(outcomes)
-    return {name: mean, f"{name}_interval": share_interval(mean, len(outcomes))}
 
 
 def _perplexity(nats: list[float], sizes: list[int]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """How sure a score is. Intervals are of 95%."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,11 +10,12 @@ from numpy.typing import ArrayLike
 Z, DRAWS = 1.959964, 10_000
 
 
-def share_interval(share: float, count: int) -> list[float]:
-    """Wilson's, which also holds near 0 and 1."""
-    centre, scale = share + Z**2 / (2 * count), 1 + Z**2 / count
-    half = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
-    return [(centre - half) / scale, (centre + half) / scale]
+def share(name: str, outcomes: Sequence[float]) -> dict[str, Any]:
+    """Their mean, with Wilson's interval, which also holds near 0 and 1."""
+    mean, count = sum(outcomes) / len(outcomes), len(outcomes)
+    centre, scale = mean + Z**2 / (2 * count), 1 + Z**2 / count
+    half = Z * math.sqrt(mean * (1 - mean) / count + (Z / (2 * count)) ** 2)
+    return {name: mean, f"{name}_interval": [(centre - half) / scale, (centre + half) / scale]}
 
 
 def ratio_interval(totals: ArrayLike, sizes: ArrayLike = 1) -> list[float] | None:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
+from urllib.parse import urlsplit
 
 from llm.chat import Renderer
 from llm.console import progress
 from llm.engine.engine import Engine, EngineSettings
 from llm.engine.request import Request, Sampling
 from llm.engine.text import text_of
-from llm.errors import UserError
+from llm.errors import UserError, require
 from llm.evals.tasks import Question
 from llm.messages import Conversation, Message
 from llm.model.stored import Model
@@ -20,6 +21,7 @@ from llm.web import KEY_VARIABLE, is_loopback, post_json
 from llm.workers import Workers, map_on_workers
 
 T = TypeVar("T")
+ENDPOINT_KEY = "RAYGPT_ENDPOINT_KEY"
 CLIENTS, PATIENCE_SECONDS = 16, 600
 
 
@@ -111,7 +113,7 @@ class Endpoint:
     def _key(self) -> str | None:
         """The key of our own server is not for another host, unless the user says so."""
         own = os.environ.get(KEY_VARIABLE) if is_loopback(self.address) else None
-        return os.environ.get("RAYGPT_ENDPOINT_KEY", own)
+        return own or os.environ.get(ENDPOINT_KEY)
 
     def weigh(self, questions: list[Question]) -> list[list[Likelihood]]:
         def weigh(question: Question) -> list[Likelihood]:
@@ -156,6 +158,17 @@ class Endpoint:
             raise UserError(f"{url} answered {error.code}: {reason}") from None
         except OSError as error:
             raise UserError(f"{url} cannot be reached: {error}") from None
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{url} does not answer as OpenAI's API does") from None
+
+
+def require_one_key_holder(endpoints: list[Endpoint]) -> None:
+    hosts = {urlsplit(each.address).netloc for each in endpoints if not is_loopback(each.address)}
+    require(
+        len(hosts) < 2 or ENDPOINT_KEY not in os.environ,
+        f"{ENDPOINT_KEY} would be sent to both {' and '.join(sorted(hosts))}: unset it, or "
+        "evaluate them one at a time",
+    )
 
 
 def _in_parallel(work: Callable[[Any], T], items: list[Any]) -> list[T]:

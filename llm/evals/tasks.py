@@ -36,7 +36,9 @@ def read_questions(task: str, files: list[Location], reading: Reading) -> list[Q
             questions += _hellaswag_lines(file, reading)
         elif not file.name.endswith(".lst"):
             labels = _labels_beside(file)
-            for record in read_records(file, reading):
+            # A line that was skipped would give every later question the wrong label.
+            strict = replace(reading, skipped=None) if labels_file(file) else reading
+            for record in read_records(file, strict):
                 with record.blamed() as fields:
                     questions.append(READERS[task]({"label": next(labels, None)} | fields))
     require(questions, "--data holds no examples")
@@ -104,7 +106,12 @@ def _choice(fields: Fields) -> Question:
 
 
 def _open_question(fields: Fields) -> Question:
-    return Question(_prompt(fields), [str(_first(fields, "answer", "completion"))])
+    """Any one of a list of answers is right."""
+    given = _first(fields, "answer", "completion")
+    answers = given if isinstance(given, list) else [given]
+    valid = answers and all(isinstance(answer, str | int | float) for answer in answers)
+    require(valid, "the answer must be a string or a number, or a list of those")
+    return Question(_prompt(fields), list(map(str, answers)))
 
 
 def _prompt(fields: Fields) -> str:
@@ -144,7 +151,7 @@ def labels_file(file: Location) -> Location | None:
 
 def _labels_beside(file: Location) -> Iterator[str]:
     labels = labels_file(file)
-    return iter(labels.read().decode("utf-8-sig").split() if labels else [])
+    return iter(labels.read_text().split() if labels else [])
 
 
 READERS: dict[str, Callable[[Fields], Question]] = {

@@ -1,7 +1,7 @@
 """A stored index, and searching it by keywords, by meaning, or by both."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -21,20 +21,13 @@ CANDIDATES = 100  # From each ranking.
 LEAST_COVERAGE = 0.5
 
 
-@dataclass(frozen=True)
-class EncoderName:
-    name: str
-    revision: str | None
-    fingerprint: str
-
-
 def write_index(
     folder: Location, passages: list[Passage], vectors: Vectors | None, encoder: OutsideModel | None
 ) -> None:
     (folder / PASSAGES).write(keywords.build(passages))
     if vectors is not None:
         (folder / VECTORS).write(safetensors.numpy.save({"vectors": vectors.astype(np.float16)}))
-    named = encoder and asdict(EncoderName(encoder.name, encoder.revision, encoder.fingerprint))
+    named = encoder and {key: getattr(encoder, key) for key in ("name", "revision", "fingerprint")}
     (folder / MANIFEST).write_json({"format": FORMAT, "passages": len(passages), "encoder": named})
 
 
@@ -51,13 +44,12 @@ class StoredIndex:
         manifest = (folder / MANIFEST).read_json()
         version = manifest["format"]
         require(version == FORMAT, f"{path} has format {version}: upgrade raygpt")
-        if not manifest["encoder"]:
+        if not (named := manifest["encoder"]):
             return StoredIndex(folder, None)
-        named = EncoderName(**manifest["encoder"])
-        encoder = OutsideModel.open(named.name, "the index's encoder", named.revision)
+        encoder = OutsideModel.open(named["name"], "the index's encoder", named["revision"])
         require(
-            named.revision or encoder.fingerprint == named.fingerprint,
-            f"{named.name} has changed since {path} was made: index the documents again",
+            named["revision"] or encoder.fingerprint == named["fingerprint"],
+            f"{named['name']} has changed since {path} was made: index the documents again",
         )
         return StoredIndex(folder, encoder)
 

@@ -29,9 +29,14 @@ def final_number(text: str) -> Decimal | None:
     return Decimal(numbers[0 if marked else -1].replace(",", "")) if numbers else None
 
 
+def wanted_number(answer: Any) -> Decimal:
+    if (number := final_number(str(answer))) is None:
+        raise UserError("--reward final-number needs a number in each record's 'answer'")
+    return number
+
+
 def same_final_number(prompts: list[str], responses: list[str], **columns: Any) -> list[float]:
-    wanted = [final_number(str(answer)) for answer in columns.get("answer", [None])]
-    require(None not in wanted, "--reward final-number needs a number in each record's 'answer'")
+    wanted = map(wanted_number, columns.get("answer", [None]))
     return [
         float(final_number(text) == number) for text, number in zip(responses, wanted, strict=True)
     ]

@@ -10,11 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from llm.data.examples import Prompt
+from llm.data.layouts import Fields
 from llm.errors import UserError, require
 from llm.hub import MODEL_FILES, locate, split_suffix
+from llm.model.hf_config import from_hf
 from llm.model.stored import Model
 from llm.rl.episode import Episode, Judge
-from llm.rl.reward_code import BUILT_IN, CodeReward, FunctionReward, ServiceReward
+from llm.rl.reward_code import BUILT_IN, CodeReward, FunctionReward, ServiceReward, wanted_number
 from llm.rl.reward_models import ClassifierReward, ModelReward
 from llm.storage import Location
 from llm.user_code import UserFunction
@@ -50,6 +53,15 @@ class Panel:
     @property
     def has_models(self) -> bool:
         return not all(isinstance(part, CodeReward) for part in self.parts.values())
+
+    def checking(self, encode: Callable[[Fields], Prompt]) -> Callable[[Fields], Prompt]:
+        """Refuse a record as it is read, and not hours later, when it is drawn."""
+
+        def checked(fields: Fields) -> Prompt:
+            wanted_number(fields.get("answer"))
+            return encode(fields)
+
+        return checked if CodeReward("final-number") in self.parts.values() else encode
 
     def fingerprints(self) -> dict[str, str]:
         prints, count = [part.fingerprint for part in self.parts.values()], len(self.weights)
@@ -95,6 +107,10 @@ def open_reward(name: str, policy: Model, today: datetime) -> Reward:
         f"--reward {name} is no reward model: train one with `raygpt reward`",
     )
     try:
-        return ModelReward(Model.open(path), policy, today)
+        from_hf(config.read_json())
+        is_ours = (config.parent / "tokenizer.json").is_file()
     except UserError:  # Another layout, or several labels.
-        return ClassifierReward.open(path, suffix, today)
+        is_ours = False
+    if is_ours:
+        return ModelReward(Model.open(path), policy, today)
+    return ClassifierReward.open(path, suffix, today)

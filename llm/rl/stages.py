@@ -3,8 +3,6 @@
 from dataclasses import replace
 
 from llm.data.feeds import WindowFeed
-from llm.data.paths import find_files
-from llm.data.records import field_names, load_dataset
 from llm.data.shards import Shards
 from llm.errors import require
 from llm.hardware import Hardware, probe_hardware
@@ -15,9 +13,9 @@ from llm.rl.driver import HELD_OUT_EPISODES, drive
 from llm.rl.reward_models import ModelReward
 from llm.rl.rewards import Panel
 from llm.rl.settings import RL_FREE, GRPOSettings, PPOSettings, RLJob, RLSettings
-from llm.runs import Result, Run, improvement, started_on, stored_config
-from llm.storage import Location, fingerprint
-from llm.train.checkpoint import best_checkpoint, list_checkpoints
+from llm.runs import Result, Run, started_on, stored_config
+from llm.storage import Location
+from llm.train.checkpoint import list_checkpoints, outcome
 from llm.train.journal import require_wandb
 from llm.train.plan import Workload, make_plan
 from llm.train.supervisor import Watch, supervise
@@ -40,7 +38,6 @@ def grpo(settings: GRPOSettings) -> Result:
 def reinforce(command: str, settings: RLSettings) -> Result:
     require_wandb(settings.wandb)
     (workers, learners), today = _request_workers(settings), started_on(settings.out)
-    files, eval_files = find_files(settings.data), find_files(settings.eval_data or [])
     policy = Model.open(settings.model, settings.chat_template).as_writer()
     names = settings.reward + ([settings.eval_reward] if settings.eval_reward else [])
     rewards = Panel.open(
@@ -52,9 +49,7 @@ def reinforce(command: str, settings: RLSettings) -> Result:
         f"--max-tokens {settings.max_tokens} leaves no room for a prompt in {limit} tokens",
     )
     encoder = settings.encoder(policy.tokenizer, limit - settings.max_tokens, today)
-    data = load_dataset(
-        files, eval_files, encoder.prompt, field_names(settings.columns), settings.reading()
-    )
+    data, inputs = settings.load(rewards.checking(encoder.prompt))
 
     sizes = [len(prompt.ids) + settings.max_tokens for prompt in data.train + data.held_out]
     longest, mean_size = max(sizes), sum(sizes) / len(sizes)
@@ -62,11 +57,7 @@ def reinforce(command: str, settings: RLSettings) -> Result:
     settings = settings.sized(len(data.train) * settings.samples, mean_size)
     settings = settings.evaluating(min(len(data.held_out), HELD_OUT_EPISODES) // 4)
 
-    inputs = rewards.fingerprints() | {
-        "data": fingerprint(files),
-        "eval_data": fingerprint(eval_files),
-        "model": policy.fingerprint,
-    }
+    inputs |= rewards.fingerprints() | {"model": policy.fingerprint}
     shared = [
         *policy.files_to_share,
         *(f for p in rewards.parts.values() for f in p.files_to_share),
@@ -89,7 +80,7 @@ def reinforce(command: str, settings: RLSettings) -> Result:
         return run.result
 
     run.record("critic", {"from": critic and critic.source})
-    policy = policy.with_adapter(settings.lora, settings.seed)
+    policy = settings.adapt(policy)
     critic = critic and critic.with_adapter(settings.lora, settings.seed)
     hardware = probe_hardware(workers, settings.precision)
     tokens = settings.total_steps * settings.step_examples * mean_size * settings.passes
@@ -111,9 +102,7 @@ def reinforce(command: str, settings: RLSettings) -> Result:
     trained.save(run.out / "model")
     return run.finish(
         {"steps": settings.steps, "examples": len(data.train), "dropped": data.dropped}
-        | {f"val_{name}": value for name, value in state["after"].items()}
-        | best_checkpoint(run.out, state)
-        | improvement("reward", state["before"].get("reward"), state["after"].get("reward"))
+        | outcome(run.out, state, "reward")
     )
 
 

@@ -17,6 +17,7 @@ from llm.model.tensor_files import (
     in_buckets,
     serialize,
 )
+from llm.runs import Result, improvement
 from llm.storage import Location
 from llm.train.group import Group
 from llm.train.learner import Learner
@@ -38,10 +39,14 @@ def note_best(state: dict[str, Any], step: int, merit: float | None) -> bool:
     return True
 
 
-def best_checkpoint(out: Location, state: dict[str, Any]) -> dict[str, str]:
-    """For a stage's result."""
-    found = list_checkpoints(out).get(state.get("best", {}).get("step"))
-    return {"best_checkpoint": str(found)} if found else {}
+def outcome(out: Location, state: dict[str, Any], measure: str) -> Result:
+    """What a finished stage's result says of held-out data."""
+    best = list_checkpoints(out).get(state.get("best", {}).get("step"))
+    return (
+        {f"val_{name}": value for name, value in state["after"].items()}
+        | ({"best_checkpoint": str(best)} if best else {})
+        | improvement(measure, state["before"].get(measure), state["after"].get(measure))
+    )
 
 
 class Checkpoints:

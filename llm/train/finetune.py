@@ -3,22 +3,23 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from llm.console import say
 from llm.data.examples import Encoder
 from llm.data.feeds import ExampleFeed
 from llm.data.layouts import Fields
 from llm.data.paths import find_files
-from llm.data.records import RecordSettings, field_names, load_dataset
+from llm.data.records import Dataset, RecordSettings, field_names, load_dataset
 from llm.data.sequences import Example, count_tokens
 from llm.errors import require
 from llm.model.config import GPTConfig
 from llm.model.memory import count_parameters, flops_per_token
 from llm.model.stored import Model
-from llm.runs import Result, Run, improvement, started_on
-from llm.storage import fingerprint
-from llm.train.checkpoint import best_checkpoint
+from llm.runs import Result, Run, started_on
+from llm.sharing import kept
+from llm.storage import Location, fingerprint
+from llm.train.checkpoint import outcome
 from llm.train.journal import require_wandb
 from llm.train.launch import train
 from llm.train.loop import Job
@@ -28,6 +29,7 @@ from llm.train.reference import with_reference
 from llm.train.settings import FREE, Training
 from llm.workers import request_workers
 
+T = TypeVar("T")
 LORA_LR_FACTOR = 10
 
 
@@ -42,6 +44,18 @@ class FinetuneSettings(Training, RecordSettings):
         super().__post_init__()
         self.require_positive("lora")
         require(not self.lora or self.optimizer == "adamw", "--lora needs --optimizer adamw")
+
+    def load(self, encode: Callable[[Fields], T]) -> tuple[Dataset[T], dict[str, str]]:
+        """The examples, and the fingerprints of their files."""
+        files, eval_files = find_files(self.data), find_files(self.eval_data or [])
+        data = load_dataset(files, eval_files, encode, field_names(self.columns), self.reading())
+        return data, {"data": fingerprint(files), "eval_data": fingerprint(eval_files)}
+
+    def adapt(self, model: Model) -> Model:
+        """With LoRA, a checkpoint needs the base model, so that must outlast a job's own files."""
+        if self.lora:
+            model = replace(model, source=kept(model.source, Location.of(self.out) / "base"))
+        return model.with_adapter(self.lora, self.seed)
 
     def usual_lr(self, config: GPTConfig) -> float:
         """For AdamW, about 1e-3 at 1M parameters, 1e-4 at 100M, and 1e-5 at 8B."""
@@ -107,16 +121,9 @@ def with_some_template(model: Model) -> Model:
 def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
     require_wandb(settings.wandb)
     workers = request_workers(settings.workers)
-    files, eval_files = find_files(settings.data), find_files(settings.eval_data or [])
     limit = settings.length_for(model.config.context)
     encoder = settings.encoder(model.tokenizer, limit, started_on(settings.out))
-    data = load_dataset(
-        files,
-        eval_files,
-        partial(task.encode, encoder),
-        field_names(settings.columns),
-        settings.reading(),
-    )
+    data, inputs = settings.load(partial(task.encode, encoder))
 
     sizes = [count_tokens(example) for example in data.train]
     mean_size = sum(sizes) / len(sizes)
@@ -128,16 +135,12 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
     longest = max(len(sequence.tokens) for example in everything for sequence in example)
     tokens = settings.total_steps * settings.step_examples * mean_size
     work = Workload(longest, max(map(count_tokens, everything)), tokens, ragged=True)
-    inputs = {
-        "data": fingerprint(files),
-        "eval_data": fingerprint(eval_files),
-        "model": model.fingerprint,
-    }
+    inputs["model"] = model.fingerprint
     run = Run.open(task.name, settings, inputs, FREE, model.files_to_share)
     if run.result:
         return run.result
 
-    learning = model.with_adapter(settings.lora, settings.seed)
+    learning = settings.adapt(model)
     plan = make_plan(settings, learning.config, work, workers)
     run.record("plan", plan.choices)
     if task.needs_reference:
@@ -157,7 +160,7 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
         keeps_best=True,
     )
     trained, state = train(task.name, job)
-    before, after = state["before"], state["after"]
+    after = state["after"]
     task.finish(trained, after).save(run.out / "model")
     if "longer_wins" in after:
         right, longer = after["accuracy"], after["longer_wins"]
@@ -166,7 +169,5 @@ def finetune(settings: FinetuneSettings, model: Model, task: Task) -> Result:
         )
     return run.finish(
         {"steps": settings.steps, "examples": len(sizes), "dropped": data.dropped}
-        | {f"val_{name}": value for name, value in after.items()}
-        | best_checkpoint(run.out, state)
-        | improvement(task.measure, before.get(task.measure), after.get(task.measure))
+        | outcome(run.out, state, task.measure)
     )

@@ -24,6 +24,10 @@ SHOWN = {
     "tokens_per_second": "{:,.0f} tokens/s",
     "utilisation": "{:.0%} of peak",
 }
+# One polls the dashboard, and stalls for 15 s where there is none. The other starts an idle actor.
+UNNEEDED = ("PlacementGroupCleanerCallback", "DatasetsCallback")
+# Ray Train works on a thread of its own, whose heap glibc would unmap and fault in at every step.
+ONE_HEAP = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
 
 
 def train(stage: str, job: Job) -> tuple[Model, dict[str, Any]]:
@@ -80,9 +84,8 @@ def _fit(job: Job, mailbox: Any) -> None:
 
     class Trainer(DataParallelTrainer):  # type: ignore[misc]
         def _create_default_callbacks(self) -> list[Any]:
-            """Ray's cleaner polls the dashboard, and stalls for 15 s where there is none."""
             callbacks = super()._create_default_callbacks()
-            return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
+            return [c for c in callbacks if type(c).__name__ not in UNNEEDED]
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     workers, parcel = job.plan.workers, ray.put(job)
@@ -102,7 +105,9 @@ def _fit(job: Job, mailbox: Any) -> None:
                 use_gpu=workers.gpu,
                 resources_per_worker=workers.resources,
             ),
-            run_config=RunConfig(storage_path=unused, failure_config=once),
+            run_config=RunConfig(
+                storage_path=unused, failure_config=once, worker_runtime_env=ONE_HEAP
+            ),
         ).fit()
 
 

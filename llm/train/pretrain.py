@@ -13,9 +13,9 @@ from llm.errors import UserError, require
 from llm.model.config import PRESETS, preset
 from llm.model.memory import count_parameters, flops_per_token
 from llm.model.stored import Model
-from llm.runs import Result, Run, differences, improvement, stored_config
+from llm.runs import Result, Run, differences, stored_config
 from llm.storage import Location
-from llm.train.checkpoint import list_checkpoints
+from llm.train.checkpoint import list_checkpoints, outcome
 from llm.train.journal import require_wandb
 from llm.train.launch import train
 from llm.train.loop import Job
@@ -112,11 +112,8 @@ def pretrain(settings: PretrainSettings) -> Result:
     start_bookkeeper()
     trained, state = train("pretrain", job)
     trained.save(run.out / "model")
-    before, after = state["before"], state["after"]
-    result = {"steps": settings.steps, "tokens": work.tokens} | {
-        f"val_{k}": v for k, v in after.items()
-    }
-    return run.finish(result | improvement("loss", before.get("loss"), after.get("loss")))
+    length_of_run = {"steps": settings.steps, "tokens": work.tokens}
+    return run.finish(length_of_run | outcome(run.out, state, "loss"))
 
 
 def _open_model(settings: PretrainSettings, shards: Shards) -> Model:

@@ -183,7 +183,7 @@ class Interval:
 
 
 def parse_count(text: str) -> int:
-    match = re.fullmatch(r"(\d[\d_]*\.?\d*(?:E\d+)?)([KMBT]?)", text.upper())
+    match = re.fullmatch(r"(\d+(?:_\d+)*\.?\d*(?:E\d\d?)?)([KMBT]?)", text.upper())
     count = match and round(float(match[1]) * 1000 ** " KMBT".index(match[2] or " "))
     if not count:
         raise UserError(f"--tokens {text}: give a number such as 500K, 1.5M or 10B")

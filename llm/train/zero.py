@@ -36,7 +36,7 @@ class Zero:
         import deepspeed
 
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It needs a compiler.
+        deepspeed.ops.__compatible_ops__ = {}  # They need a compiler, and looking takes a second.
         self._deepspeed, self._model, self._stage = deepspeed, model, sharding.zero
         learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
         shapes = {name: parameter.shape for name, parameter in learning.items()}

@@ -25,8 +25,8 @@ from serve.assistant.guard import Guard
 from serve.assistant.kit import Kit, ids_of
 from serve.assistant.search import search
 from serve.assistant.tool_loop import ToolLoop
+from serve.deltas import Delta, Updates, gathered
 from serve.protocol import ApiError, Body, ChatBody, CompletionBody
-from serve.reading import Delta, Updates, gathered
 from serve.work import Work
 from serve.worker import EngineWorker
 

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from llm.data.layouts import ranking_of
 from llm.data.readers import read_records
 from llm.errors import require
-from llm.evals.measures import share
+from llm.evals.statistics import share
 from llm.messages import Conversation, Message
 from llm.quoting import ground
 from llm.storage import Location

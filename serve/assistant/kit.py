@@ -80,9 +80,8 @@ class Kit:
                 )
         if self.encoder:
             pools_by_mean(self.encoder)
-        if self.feedback:  # Not when someone has given the first ranking.
-            require(not self.feedback.is_file(), f"--feedback {self.feedback} must be a folder")
-            (self.feedback / ".writable").write(b"")
+        is_file = self.feedback and self.feedback.is_file()
+        require(not is_file, f"--feedback {self.feedback} must be a folder")
         sources: list[Any] = [self.encoder, self.index and self.index.encoder]
         sources += [self.guard and self.guard.source]
         sources += [part for panel in self.rewards.values() for part in panel.parts.values()]

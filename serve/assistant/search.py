@@ -11,8 +11,8 @@ from llm.engine.request import Choice, Finish, Request, Sampling
 from llm.errors import require
 from llm.rl.episode import Episode
 from llm.rl.reward_code import final_number
+from serve.deltas import Delta
 from serve.protocol import ChatBody, CompletionBody
-from serve.reading import Delta
 from serve.work import Work
 
 Scorer = Callable[[list[Episode]], Awaitable[list[float]]]

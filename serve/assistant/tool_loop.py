@@ -8,8 +8,8 @@ from typing import Any
 
 from llm.retrieval.passages import NOTHING_FOUND, as_sources
 from serve.assistant.tools import Found, Toolbox, ToolRun, shorten
+from serve.deltas import Call, Delta, Updates
 from serve.protocol import ChatBody
-from serve.reading import Call, Delta, Updates
 from serve.work import Work
 
 MOST_CALLS = 8  # In one round.

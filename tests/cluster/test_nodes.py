@@ -110,10 +110,11 @@ def test_the_quickstart_survives_lost_nodes_and_is_served(cluster):
     (user.disk / "scale.py").write_text("FACTOR = 0.1")
     pretrain = {"steps": 300, "batch-size": 4, "seq-len": 32, "precision": "fp32", "lr": 0.002}
     settings = {
-        "pretrain": pretrain | {"workers": "1:2", "checkpoint-every": 20},
-        "sft": {"steps": 200, "batch-size": 4, "workers": "1:2"},
+        "pretrain": pretrain | {"checkpoint-every": 20},
+        "sft": {"steps": 200, "batch-size": 4},
         "reward": {"steps": 2},
-        "ppo": {"steps": 30, "batch-size": 8, "checkpoint-every": 2, "reward": "judge.py:short"},
+        "ppo": {"steps": 30, "batch-size": 8, "checkpoint-every": 2, "reward": "judge.py:short"}
+        | {"workers": 2},
         "tour": {"questions": 4},
     }
     flags = [f"--{stage}.{k}={v}" for stage, given in settings.items() for k, v in given.items()]

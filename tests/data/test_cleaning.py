@@ -70,6 +70,14 @@ def test_secrets_are_masked():
     assert masked.startswith("name@example.com, REDACTED REDACTED git@github.com:a/b")
     assert masked.endswith("KEY----- REDACTED -----END")
     assert counts == {"e-mail address": 1, "key": 2, "private key": 1}
+    start = "-----BEGIN PGP PRIVATE KEY BLOCK-----"
+    pgp = f"{start}\nVersion: GnuPG v1.4 (GNU/Linux)\n\n{body}\n=Ab1+\n-----END"
+    assert mask(pgp)[0] == f"{start} REDACTED -----END"
+
+
+def test_an_address_is_blocked_before_it_is_masked(tmp_path):
+    (block := Location.of(tmp_path / "block.txt")).write(b"ann@example.org")
+    assert reason("Write to ann@example.org.", block=[block]) == "blocked phrase"
 
 
 def test_phrases_are_blocked_as_whole_words_and_evaluation_text_in_any_spelling(tmp_path):

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from llm.data.readers import STRICT
+from llm.data.readers import STRICT, Reading
 from llm.engine.engine import EngineSettings
+from llm.errors import UserError
 from llm.evals.evaluate import EvalSettings, evaluate
-from llm.evals.statistics import chance_of_so_bad, ratio_interval, share_interval
-from llm.evals.subjects import LocalModel
+from llm.evals.statistics import chance_of_so_bad, ratio_interval, share
+from llm.evals.subjects import Endpoint, LocalModel, require_one_key_holder
 from llm.evals.tasks import Question, read_questions, with_shots
 from llm.storage import Location
 from llm.workers import Workers
@@ -34,6 +35,7 @@ ASKED = Question("Question: Why?\nAnswer:", ["a", "b"], 1)
         ("piqa", {"goal": "Why?", "sol1": "a", "sol2": "b"}, ASKED),
         ("multiple-choice", {"question": "Why?", "choices": ["a", "b"], "answer": "B"}, ASKED),
         ("arc", {"prompt": "p", "choices": ["1", "2"], "label": "1"}, Question("p", ["1", "2"], 1)),
+        ("exact-match", {"prompt": "p", "answer": ["a", 7]}, Question("p", ["a", "7"])),
         ("lambada", {"text": "to be or"}, Question("to be", ["or"])),
         (
             "hellaswag",
@@ -51,6 +53,19 @@ def test_each_layout_is_read(tmp_path, task, record, expected):
     (tmp_path / "valid-labels.lst").write_text("1\n")
     file = Location.of(write_records(tmp_path / "valid.jsonl", [record]))
     assert read_questions(task, [file], STRICT) == [expected]
+
+
+def test_a_broken_line_never_shifts_the_labels_beside_it(tmp_path):
+    (tmp_path / "valid-labels.lst").write_text("1\n0\n")
+    (tmp_path / "valid.jsonl").write_text('{"goal"\n{"goal": "a", "sol1": "b", "sol2": "c"}')
+    with pytest.raises(UserError, match=r"valid\.jsonl:1"):
+        read_questions("piqa", [Location.of(tmp_path / "valid.jsonl")], Reading(skipped=[]))
+
+
+def test_one_key_is_not_sent_to_two_hosts(monkeypatch):
+    monkeypatch.setenv("RAYGPT_ENDPOINT_KEY", "secret")
+    with pytest.raises(UserError, match="would be sent to both"):
+        require_one_key_holder([Endpoint("https://a.invalid"), Endpoint("https://b.invalid")])
 
 
 def test_no_question_is_shown_its_own_answer():
@@ -79,7 +94,7 @@ def test_choices_are_weighed_as_the_plain_model_weighs_them(model, model_folder,
 
 
 def test_intervals_and_the_paired_test_give_the_known_values():
-    assert share_interval(0.0, 10) == pytest.approx([0, 0.2775], abs=1e-4)
+    assert share("x", [0] * 10)["x_interval"] == pytest.approx([0, 0.2775], abs=1e-4)
     assert ratio_interval([1, 2, 3]) == pytest.approx(
         [2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5], abs=1e-3
     )

@@ -33,12 +33,18 @@ def test_stages_hand_over_and_flags_beat_the_recipe():
     assert found["ppo"].data == ["/runs/a b", "/runs/c"]
 
 
+def test_prepare_reads_the_tokenizers_files_as_that_did():
+    found = stages("quickstart", "--tokenizer.text-column", "body", "--tokenizer.skip-bad")
+    assert (found["prepare"].text_column, found["prepare"].skip_bad) == ("body", True)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("sft: {model: a, data: missing.jsonl}", "sft: missing.jsonl: no such file"),
         ("ppo: {model: a, data: /, reward: 'missing.py:f'}", "ppo: missing.py: no such file"),
         ("sft: {model: ./nope, data: /}", "sft: ./nope: no such file"),
+        ("sft: {model: a, data: 'nope/*.jsonl'}", r"sft: nope/\*\.jsonl: no such file"),
         ("sft:\n  lr: 1\n  lr: 2", "lr comes twice"),
         ("stf: {}", "the nearest is 'sft'"),
         ("sft: [", "not valid YAML"),

@@ -50,6 +50,21 @@ def test_a_job_finds_its_inputs_and_gets_nothing_else(shipment, words, monkeypat
     assert shipment.requirements == ["sympy>=1"]
 
 
+def test_each_rewards_requirements_are_installed(shipment, tmp_path):
+    (tmp_path / "home/other.py").write_text("")
+    (tmp_path / "home/requirements.txt").write_text("six")
+    rewards = ["--reward", "code/judge.py:score", "other.py:score"]
+    shipment.pack(["ppo", "--data=s3://b/a", "--model=a/b", "--out=s3://b", *rewards])
+    assert shipment.requirements == ["sympy>=1", "six"]
+
+
+def test_a_database_is_never_copied(shipment, tmp_path):
+    words = ["serve", "--model=a/b", "--tools=sql", "--database"]
+    with pytest.raises(UserError, match="shared mount"):
+        shipment.pack([*words, "recipe.yaml"])
+    assert shipment.pack(whole := [*words, str(tmp_path / "home/recipe.yaml")]) == whole
+
+
 def test_uris_and_hub_names_are_left_alone(shipment):
     words = ["sft", "--data", "s3://b/talks", "--model", "org/model", "--out", "/shared/out"]
     assert shipment.pack(words) == words

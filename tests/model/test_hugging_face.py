@@ -15,7 +15,9 @@ from llm.messages import Conversation
 from llm.model.hf_config import from_hf, to_hf
 from llm.model.hf_weights import save_weights
 from llm.model.stored import Model
-from llm.storage import Location
+from llm.sharing import JOB_FOLDER
+from llm.storage import Location, fingerprint
+from llm.train.finetune import FinetuneSettings
 from tests.helpers import CONFIG, CPU, outputs_of, user
 
 SHAPE = {
@@ -147,3 +149,11 @@ def test_a_changed_config_makes_another_model(model, tmp_path):
     before = Model.open(str(tmp_path)).fingerprint
     (tmp_path / "config.json").write_text(json.dumps(to_hf(replace(CONFIG, norm_eps=0.1))))
     assert Model.open(str(tmp_path)).fingerprint != before
+
+
+def test_an_adapters_base_outlasts_the_job_that_brought_it(model, tmp_path):
+    model.save(shipped := Location.of(f"{tmp_path}{JOB_FOLDER}base"))
+    settings = FinetuneSettings(model=shipped.uri, data=[], lora=2, out=str(tmp_path / "out"))
+    entry = settings.adapt(Model.open(shipped.uri)).adapter_entry
+    shipped.delete()
+    assert fingerprint(Model.open(entry["base"]).files) == entry["fingerprint"]

@@ -12,6 +12,10 @@ from llm.errors import UserError
 from llm.rl import reward_code
 from llm.rl.episode import Episode
 from llm.rl.rewards import Panel
+from llm.rl.settings import GRPOSettings
+from llm.rl.stages import grpo
+from llm.storage import Location
+from tests.helpers import write_records
 
 CODE = """
 def nan(prompts, responses, **columns):
@@ -92,3 +96,18 @@ def test_a_classifier_gives_the_log_odds_of_its_pipeline(score, from_hub):
     assert torch.tensor(score(f"{name}:POSITIVE")).sigmoid().tolist() == pytest.approx(
         expected, abs=1e-4
     )
+
+
+def test_a_record_with_no_number_is_refused_before_any_work(model_folder, tmp_path):
+    records = [{"prompt": f"Sum {n}", "answer": n} for n in ("1", "yes")]
+    data, out = [write_records(tmp_path / "a.jsonl", records)], tmp_path / "out"
+    with pytest.raises(UserError, match=r"a\.jsonl:2: --reward final-number needs a number"):
+        grpo(GRPOSettings(model=model_folder, data=data, reward=["final-number"], out=str(out)))
+    assert not out.exists()
+
+
+def test_a_damaged_reward_model_is_not_taken_for_a_classifier(scorer, model, tmp_path):
+    scorer.save(Location.of(tmp_path))
+    (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(UserError, match="is cut short"):
+        Panel.open([str(tmp_path)], [1.0], model, datetime.now())

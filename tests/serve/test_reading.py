@@ -13,8 +13,9 @@ from llm.engine.engine import Engine, EngineSettings
 from llm.engine.guide import Grammars
 from llm.engine.request import Choice, Request, Sampling
 from llm.messages import Conversation
+from serve.deltas import Delta
 from serve.protocol import Function
-from serve.reading import Delta, Reader
+from serve.reading import Reader
 from serve.syntax import Syntax
 from tests.helpers import CONFIG, random_model, user
 

@@ -14,8 +14,8 @@ from llm.retrieval.passages import NOTHING_FOUND
 from llm.train.finetune import DPOSettings, FinetuneSettings, dpo, train_reward
 from llm.web import post_json
 from serve.assistant.search import _vote
+from serve.deltas import Delta
 from serve.launch import endpoint
-from serve.reading import Delta
 from serve.settings import ServeSettings
 from tests.helpers import assistant, client_for, fitting, user
 
