@@ -74,17 +74,18 @@ def connect() -> None:
     if ray.is_initialized():
         return
     ray._private.worker._worker_logs_enabled = False  # Its notices would go to stdout.
-    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    options["job_config"] = _job_config()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     if is_embedded():
-        _start_embedded(quiet)
+        _start_embedded(options)
     else:
         require(
             "://" not in os.environ["RAY_ADDRESS"],
             "RAY_ADDRESS is a URL. To run there, use `raygpt submit`; to run here, unset it",
         )
         _cleanup.callback(ray.shutdown)
-        ray.init(**quiet)
+        ray.init(**options)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has replaced it.
     atexit.register(disconnect)  # After Ray's own hook, so that it runs first.
@@ -103,6 +104,19 @@ def rendezvous() -> str:
     host = ray.util.get_node_ip_address()
     with socket.create_server((host, 0)) as probe:
         return f"tcp://{host}:{probe.getsockname()[1]}"
+
+
+def _job_config() -> Any:
+    """Ray would import from the current folder first, where a user's serve.py would hide ours."""
+    from ray.job_config import JobConfig
+
+    class Config(JobConfig):  # type: ignore[misc]
+        def _serialize(self) -> str:
+            given, ours = self._py_driver_sys_path, set(map(os.path.abspath, sys.path))
+            given[:] = [folder for folder in given if folder in ours]
+            return super()._serialize()
+
+    return Config()
 
 
 def _start_embedded(options: dict[str, Any]) -> None:

@@ -23,6 +23,13 @@ from llm.tokenizer import Tokenizer  # noqa: E402
 from tests.helpers import CONFIG, random_model  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"shards", "on_workers", "from_hub"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
     return tmp_path_factory.mktemp("shared")

@@ -101,7 +101,7 @@ def test_a_launcher_file_is_valid(name):
 def test_a_recipe_resolves_as_its_header_says_and_fits_its_cluster(recipe):
     text = recipe.read_text()
     types = node_types(re.search(r"Fits (\S+\.yaml)", text)[1])
-    flags = re.search(r"raygpt run (.*)", text)[1].split()
+    flags = re.search(r" run (.*--out.*)", text)[1].split()
     stages = resolve(COMMANDS["run"].parse(flags), check_inputs=False)
     trained = [stage for stage in stages if hasattr(stage.settings, "workers")]
     assert trained

@@ -29,9 +29,7 @@ PIECES = [
 PUBLISHED = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
-@pytest.mark.parametrize(
-    "name", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in PUBLISHED)]
-)
+@pytest.mark.parametrize("name", [None, *PUBLISHED])
 def test_words_that_are_looked_up_give_the_tokenizers_own_ids(name, tokenizer, from_hub):
     tokenizer, dice = Tokenizer.open(from_hub(name)) if name else tokenizer, random.Random(0)
     assert tokenizer.encodes_words_alone

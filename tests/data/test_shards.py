@@ -32,6 +32,7 @@ def test_every_document_is_one_row_in_one_split(shards, corpus, tokenizer):
     assert 0 < len(rows(shards, "validation")) < len(stored) / 10
 
 
+@pytest.mark.slow
 def test_one_document_still_gets_a_validation_split(tmp_path, tokenizer_folder, tokenizer):
     text = "".join(f"line {n} <|endoftext|>\n" for n in range(200))
     (tmp_path / "a.txt").write_text(text)
@@ -45,6 +46,7 @@ def test_one_document_still_gets_a_validation_split(tmp_path, tokenizer_folder, 
     assert len(train) > 4 * len(held_out)
 
 
+@pytest.mark.slow
 def test_a_bad_record_is_named_and_leaves_no_shards(tmp_path, tokenizer_folder):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": null}\n')
     out = str(tmp_path / "out")
