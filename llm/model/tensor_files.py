@@ -76,13 +76,16 @@ class SlicedTensors:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.manifest = (folder / "manifest.json").read_json()
-        if (version := self.manifest.get("format")) != CHECKPOINT_FORMAT:
-            raise NewerFormat(f"{folder} has format {version}: upgrade raygpt")
         self._opened: dict[str, TensorFile] = {}
         self._spans: dict[str, list[tuple[str, int, int, int]]] = {}
-        for file, spans in self.manifest["files"].items():
-            for key, (start, stop, crc) in spans.items():
-                self._spans.setdefault(key, []).append((file, start, stop, crc))
+        try:
+            if (version := self.manifest["format"]) != CHECKPOINT_FORMAT:
+                raise NewerFormat(f"{folder} has format {version}: upgrade raygpt")
+            for file, spans in self.manifest["files"].items():
+                for key, (start, stop, crc) in spans.items():
+                    self._spans.setdefault(key, []).append((file, int(start), int(stop), crc))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{folder / 'manifest.json'} is damaged") from None
 
     def read(self, key: str, start: int, stop: int) -> Tensor:
         """Elements [start, stop) of the flattened tensor. Spans that are read whole are checked."""

@@ -204,7 +204,7 @@ def test_a_checkpoint_resumes_at_any_stage_and_is_a_model(on_workers, model, tmp
     torch.testing.assert_close({n: stored.weights(n) for n in weights}, weights, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("damage", ["flipped", "missing", "unfinished", "bad manifest"])
+@pytest.mark.parametrize("damage", ["flipped", "missing", "unfinished", "cut", "hollow"])
 def test_a_damaged_checkpoint_is_passed_over(on_workers, model, tmp_path, damage):
     def checkpoints(group):
         return Checkpoints(Location.of(tmp_path), {"model": learner_for(model, group, 2)}, keep=2)
@@ -226,7 +226,8 @@ def test_a_damaged_checkpoint_is_passed_over(on_workers, model, tmp_path, damage
         "flipped": lambda: file.write_bytes(file.read_bytes()[:-1] + b"\x01"),
         "missing": file.unlink,
         "unfinished": (folder / "manifest.json").unlink,
-        "bad manifest": lambda: (folder / "manifest.json").write_text("{"),
+        "cut": lambda: (folder / "manifest.json").write_text("{"),
+        "hollow": lambda: (folder / "manifest.json").write_text('{"format": 1, "files": [0]}'),
     }[damage]()
     assert on_workers(restore) == [({"step": 1}, damage != "unfinished")] * 2
 
