@@ -6,15 +6,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Measured, measure, peer, raygpt
+from benchmarks.harness import ROUNDS, Measured, measure, peer, raygpt
 from llm.storage import Location
 from llm.train.journal import read_metrics
 
-JOB = {"steps": 5, "rows": 1}
-WARM_STEPS, ROUNDS = 2, 3
+STEPS, WARM_STEPS = 5, 2
 
 
 def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
+    """`only` is the sequences in a step."""
+    job = {"steps": STEPS, "rows": int(only[0]) if only else 1}
     shards, text = scratch / "shards", data / "tinyshakespeare"
     measure(
         raygpt(
@@ -42,12 +43,12 @@ def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
                 "pretrain",
                 **settings,
                 schedule="constant",
-                steps=JOB["steps"],
-                batch_size=JOB["rows"],
+                steps=job["steps"],
+                batch_size=job["rows"],
                 out=out,
             ),
-            "bare_loop": [sys.executable, "-m", "benchmarks.bare_loop", json.dumps(JOB)],
-            "transformers": peer("steps.py", JOB),
+            "bare_loop": [sys.executable, "-m", "benchmarks.bare_loop", json.dumps(job)],
+            "transformers": peer("steps.py", job),
         }
         for name, command in commands.items():
             measured = measure(command, cache=scratch / "compiled", memory=True)
