@@ -67,11 +67,15 @@ def has_compiler() -> bool:
 def tune_host(threads: int) -> None:
     """Set up a process that does nothing but run a model."""
     torch.set_num_threads(threads)
+    keep_freed_tensors(1 << 30)
+
+
+def keep_freed_tensors(largest_bytes: int) -> None:
+    """For reuse. A larger one is mapped anew each time, and then faulted in page by page."""
     if platform.libc_ver()[0] == "glibc":
-        # By default each large tensor is mapped anew, and then faulted in page by page.
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, largest_bytes)
 
 
 def card_limits(device: torch.device) -> Card | None:

@@ -69,6 +69,7 @@ def test_the_quickstart_runs_with_no_compiler_and_is_then_skipped(tmp_path):
     for name in ("bash", "sh", "uname"):  # Ray starts its workers through a shell.
         (tools / name).symlink_to(shutil.which(name))
     brief = [f"--{stage}.steps=2" for stage in ("pretrain", "sft", "reward", "ppo")]
+    brief += [f"--{stage}.workers=1" for stage in ("sft", "reward", "ppo")]  # Quicker to start.
     line = ["run", "quickstart", "--out", tmp_path / "out", *brief, "--tour.questions=4", "--json"]
     bare = {name: value for name, value in os.environ.items() if name not in ("CC", "CXX")}
     done = raygpt(*line, env=bare | {"PATH": str(tools)})
