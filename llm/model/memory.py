@@ -61,8 +61,8 @@ def buffer_bytes(config: GPTConfig, sharding: Sharding, itemsize: int) -> int:
         return 2 * count * (itemsize == 2)
     # A bucket of gradients on their way, and this worker's own in one flat tensor.
     bucket, own = min(count, BUCKET_ELEMENTS), count // sharding.workers * (not sharding.offload)
-    # Stage 3 gathers a bucket of weights ahead, and joins one of gradients. Each is also copied.
-    return 4 * (bucket + own) + 4 * itemsize * bucket * (sharding.zero == 3)
+    ahead = itemsize * bucket * (sharding.zero == 3)  # Weights that are gathered before their turn.
+    return 4 * (bucket + own) + ahead
 
 
 def activation_bytes(
