@@ -32,17 +32,18 @@ def trace(settings: TraceSettings) -> Result:
 
     def search(index: int) -> list[dict[str, Any]]:
         rows = pa.ipc.open_file((shards.folder / shards.shards[index].file).read()).get_batch(0)
-        found = []
-        for number, tokens in enumerate(rows["tokens"]):
-            text = shards.tokenizer.decode(tokens.values.to_numpy().tolist())
+        found, texts = [], shards.tokenizer.decode_all(rows["tokens"].to_pylist())
+        for number, text in enumerate(texts):
             if (at := text.find(settings.phrase)) >= 0:
                 (place,) = rows.drop_columns("tokens").slice(number, 1).to_pylist()
                 around = text[max(at - AROUND_CHARS, 0) : at + len(settings.phrase) + AROUND_CHARS]
                 found.append(place | {"offset": place["offset"] + at, "text": around})
         return found
 
-    cluster.connect()
-    hits = (hit for found in map_in_order(search, len(shards.shards)) for hit in found)
+    # On one machine, the tokenizer uses every core, and Ray would take longer to start.
+    count = len(shards.shards)
+    searched = map(search, range(count)) if cluster.is_embedded() else map_in_order(search, count)
+    hits = (hit for found in searched for hit in found)
     matches = [hit for _, hit in zip(range(settings.most), hits, strict=False)]
     for match in matches:
         output.print("{source}:{line}, character {offset}: {text!r}".format(**match))

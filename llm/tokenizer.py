@@ -119,6 +119,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return str(self._standard.decode(list(ids), skip_special_tokens=not keep_special))
 
+    def decode_all(self, rows: list[list[int]]) -> list[str]:
+        return list(self._standard.decode_batch(rows))
+
     def stream(self, prompt: Sequence[int]) -> "TextStream":
         return TextStream(self._standard, prompt)
 

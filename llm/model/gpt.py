@@ -2,7 +2,9 @@
 
 import functools
 import math
+import functools
 import zlib
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
@@ -158,7 +160,8 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([half.to(x.dtype) for half in turned], dim=-1)
 
 
-def parameter_shapes(config: GPTConfig) -> dict[str, torch.Size]:
+@functools.lru_cache
+def parameter_shapes(config: GPTConfig) -> Mapping[str, torch.Size]:
     with torch.device("meta"):
         return {name: parameter.shape for name, parameter in GPT(config).named_parameters()}
 

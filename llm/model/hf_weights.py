@@ -16,7 +16,7 @@ from llm.storage import Location
 Weights = Callable[[str], Tensor]
 """Gives a whole parameter by our name for it."""
 
-SHARD_BYTES = 2 << 30
+SHARD_BYTES = 512 << 20  # One is in memory three times over while it is written.
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 CLASSIC_NAMES = {
     "embed": ["wte"],
