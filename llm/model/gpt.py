@@ -2,7 +2,6 @@
 
 import functools
 import math
-import functools
 import zlib
 from collections.abc import Mapping
 from typing import Protocol
