@@ -30,7 +30,7 @@ def main() -> None:
         default=Path("data"),
         help="the data sets, as docs/benchmarks.md lays them out",
     )
-    parser.add_argument("--only", nargs="+", help="some of the benchmark's cases")
+    parser.add_argument("--only", nargs="+", action="extend", help="some of the benchmark's cases")
     parser.add_argument(
         "--tiny", dest="only", action="append_const", const="tiny", help="for gpu: try it on a CPU"
     )

@@ -132,7 +132,7 @@ class Probe:
 
     def all_reduce(self, plan: Plan, rank: int, address: str) -> str:
         size = plan.sharding.workers
-        self._group = Group.join(address, rank, size, plan.hardware)
+        self._group = Group.join(address, rank, plan.sharding, plan.hardware)
         data = torch.ones(1 << (26 if plan.hardware.cuda else 23), device=local_device())
         for _ in range(3):  # The last one is timed.
             began = time.perf_counter()

@@ -1,6 +1,7 @@
 """`raygpt trace`: from a phrase in the shards back to the files that it came from."""
 
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from llm.errors import require
 from llm.runs import Result
 
 AROUND_CHARS = 40
+DECODED = 256  # Documents at once. As Python lists, tokens take ten times the memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +31,13 @@ def trace(settings: TraceSettings) -> Result:
     """List the file, line and character at which each document that has the phrase has it."""
     require(settings.phrase and settings.most > 0, "give a --phrase, and a --most above 0")
     shards = Shards.open(settings.data)
+    decode_all = shards.tokenizer.decode_all
 
     def search(index: int) -> list[dict[str, Any]]:
         rows = pa.ipc.open_file((shards.folder / shards.shards[index].file).read()).get_batch(0)
-        found, texts = [], shards.tokenizer.decode_all(rows["tokens"].to_pylist())
-        for number, text in enumerate(texts):
+        found, tokens = [], rows["tokens"]
+        batches = (tokens[at : at + DECODED].to_pylist() for at in range(0, len(rows), DECODED))
+        for number, text in enumerate(chain.from_iterable(map(decode_all, batches))):
             if (at := text.find(settings.phrase)) >= 0:
                 (place,) = rows.drop_columns("tokens").slice(number, 1).to_pylist()
                 around = text[max(at - AROUND_CHARS, 0) : at + len(settings.phrase) + AROUND_CHARS]
@@ -43,8 +47,7 @@ def trace(settings: TraceSettings) -> Result:
     # On one machine, the tokenizer uses every core, and Ray would take longer to start.
     count = len(shards.shards)
     searched = map(search, range(count)) if cluster.is_embedded() else map_in_order(search, count)
-    hits = (hit for found in searched for hit in found)
-    matches = [hit for _, hit in zip(range(settings.most), hits, strict=False)]
+    matches = list(islice(chain.from_iterable(searched), settings.most))
     for match in matches:
         output.print("{source}:{line}, character {offset}: {text!r}".format(**match))
     return {"matches": matches}

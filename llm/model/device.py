@@ -64,18 +64,17 @@ def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX", default)) is not None
 
 
-def tune_host(threads: int) -> None:
-    """Set up a process that does nothing but run a model."""
+def tune_host(threads: int, reused_bytes: int = 1 << 30) -> None:
+    """Set up a process that does nothing but run a model.
+
+    Freed tensors of up to `reused_bytes` are kept. A larger one is mapped anew each time, and then
+    faulted in page by page.
+    """
     torch.set_num_threads(threads)
-    keep_freed_tensors(1 << 30)
-
-
-def keep_freed_tensors(largest_bytes: int) -> None:
-    """For reuse. A larger one is mapped anew each time, and then faulted in page by page."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, largest_bytes)
+        libc.mallopt(mmap_threshold, reused_bytes)
 
 
 def card_limits(device: torch.device) -> Card | None:

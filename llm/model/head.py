@@ -71,10 +71,14 @@ class TokenHead(Rows):
         """Log-probabilities, and the gradients of the terms' sum for `hidden` and `matrix`."""
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
         hidden_grad, matrix_grad = torch.empty_like(hidden), log_probs.new_empty(0)
-        matrix, step = matrix.to(hidden.dtype), chunk_rows(len(matrix), hidden.device.type)
+        ids, step = len(matrix), chunk_rows(len(matrix), hidden.device.type)
+        matrix = matrix.to(hidden.dtype)
+        if spare := aligned(ids) - ids:
+            matrix = F.pad(matrix, (0, 0, 0, spare))
         for start in range(0, len(hidden) or 1, step):
             rows = slice(start, start + step)
             logits, wanted = hidden[rows] @ matrix.T, targets[rows, None]
+            logits[:, ids:] = -torch.inf
             if term is None:
                 log_probs[rows] = logits.log_softmax(1, torch.float32).gather(1, wanted)[:, 0]
                 continue
@@ -86,7 +90,12 @@ class TokenHead(Rows):
             hidden_grad[rows] = errors @ matrix * slope
             part = errors.T @ (hidden[rows] * slope).to(hidden.dtype)
             matrix_grad = matrix_grad.add_(part) if start else part.float()
-        return log_probs, hidden_grad, matrix_grad
+        return log_probs, hidden_grad, matrix_grad[:ids]
+
+
+def aligned(vocab_size: int) -> int:
+    """Rows of logits of an odd length, like GPT-2's, would keep a GPU from its fast kernels."""
+    return vocab_size + -vocab_size % 64
 
 
 def chunk_rows(vocab_size: int, device: str) -> int:

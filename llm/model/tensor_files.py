@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import safetensors.torch
 import torch
@@ -28,12 +29,10 @@ class TensorFile:
         self._file, self.size = file, file.size()
         self._data_at = 8 + int.from_bytes(file.read_range(0, 8), "little")
         require(self._data_at <= min(self.size, 1 << 27), f"{file} is no whole safetensors file")
-        try:
+        with _parsing(file):
             self.entries = json.loads(file.read_range(8, self._data_at))
             self.entries.pop("__metadata__", None)
             end = max((entry["data_offsets"][1] for entry in self.entries.values()), default=0)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise UserError(f"{file} is damaged") from None
         require(self._data_at + end <= self.size, f"{file} is cut short")
 
     def whole(self, key: str) -> Tensor:
@@ -78,14 +77,12 @@ class SlicedTensors:
         self.manifest = (folder / "manifest.json").read_json()
         self._opened: dict[str, TensorFile] = {}
         self._spans: dict[str, list[tuple[str, int, int, int]]] = {}
-        try:
+        with _parsing(folder / "manifest.json"):
             if (version := self.manifest["format"]) != CHECKPOINT_FORMAT:
                 raise NewerFormat(f"{folder} has format {version}: upgrade raygpt")
             for file, spans in self.manifest["files"].items():
                 for key, (start, stop, crc) in spans.items():
                     self._spans.setdefault(key, []).append((file, int(start), int(stop), crc))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise UserError(f"{folder / 'manifest.json'} is damaged") from None
 
     def read(self, key: str, start: int, stop: int) -> Tensor:
         """Elements [start, stop) of the flattened tensor. Spans that are read whole are checked."""
@@ -110,3 +107,11 @@ class SlicedTensors:
         for spans in list(self.manifest["files"].values())[share]:
             for key, (start, stop, _) in spans.items():
                 self.read(key, start, stop)
+
+
+@contextmanager
+def _parsing(file: Location) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{file} is damaged") from None

@@ -91,7 +91,7 @@ class LearnerActor(Linked):
     def start(self, job: RLJob, rank: int, address: str) -> tuple[dict[str, Any] | None, list[str]]:
         """Returns the state of the checkpoint that was resumed, if any, and warnings."""
         settings, plan, self._job = job.settings, job.plan, job
-        group = Group.join(address, rank, plan.sharding.workers, plan.hardware)
+        group = Group.join(address, rank, plan.sharding, plan.hardware)
         softmax = Softmax(settings.temperature, job.policy.tokenizer.size)
         self._policy = Learner(job.policy, plan, job.policy_rates, settings.clip, group, softmax)
         self._critic = job.critic and Learner(

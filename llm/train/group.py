@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from llm.hardware import Hardware
 from llm.model.device import local_device, tune_host
+from llm.model.memory import Sharding
 
 T = TypeVar("T")
 TIMEOUT = timedelta(minutes=30)
@@ -24,8 +25,10 @@ class Group:
     handle: dist.ProcessGroup
 
     @staticmethod
-    def join(address: str, rank: int, size: int, hardware: Hardware) -> "Group":
-        tune_host(hardware.threads)
+    def join(address: str, rank: int, sharding: Sharding, hardware: Hardware) -> "Group":
+        # Weights that ZeRO 3 gathers in host memory would leave holes that nothing fills.
+        size, gathers = sharding.workers, sharding.zero == 3 and not hardware.cuda
+        tune_host(hardware.threads, 1 << (20 if gathers else 30))
         # Ray shows each worker only its own GPU.
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
         dist.init_process_group(

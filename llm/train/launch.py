@@ -120,7 +120,7 @@ def _work(job: Job, mailbox: Any) -> None:
     rank, sender = ray.train.get_context().get_world_rank(), Sender(mailbox)
     address = broadcast_from_rank_zero(cluster.rendezvous() if rank == 0 else None)
     try:
-        group = Group.join(address, rank, job.plan.sharding.workers, job.plan.hardware)
+        group = Group.join(address, rank, job.plan.sharding, job.plan.hardware)
         nodes = group.gather(ray.get_runtime_context().get_node_id())
         if rank == 0:
             sender.post("nodes", nodes)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from llm.data.packing import MicroBatch, filler, pack, split
 from llm.data.sequences import Example, count_tokens
-from llm.model.device import keep_freed_tensors, local_device
+from llm.model.device import local_device
 from llm.model.gpt import GPT
 from llm.model.head import Softmax
 from llm.model.layers import Adapted, learns
@@ -49,13 +49,8 @@ class Learner:
         softmax: Softmax | None = None,
     ) -> None:
         self.model, self.group = model, group
-        self._device, self._budget, dtype = (
-            local_device(),
-            plan.micro_batch_tokens,
-            plan.hardware.dtype,
-        )
-        if plan.sharding.zero == 3:  # Gathered weights would leave holes that nothing fills.
-            keep_freed_tensors(1 << 20)
+        self._device, self._budget = local_device(), plan.micro_batch_tokens
+        dtype = plan.hardware.dtype
         gpt = GPT.empty(model.config, self._device, dtype, weights_dtype(plan.sharding, dtype))
         gpt.recompute = plan.recompute
         self._adapted = [m for m in gpt.modules() if isinstance(m, Adapted) and m.adapted]

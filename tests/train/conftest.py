@@ -6,6 +6,7 @@ import torch
 
 from llm import cluster
 from llm.hardware import Hardware
+from llm.model.memory import Sharding
 from llm.train.group import Group
 
 HARDWARE = Hardware(cuda=False, threads=1, memory=1 << 32, dtype=torch.float32, compiler=False)
@@ -21,7 +22,7 @@ def on_workers(request):
     @ray.remote(num_cpus=0)
     class Worker:
         def join(self, address, rank):
-            self.group = Group.join(address, rank, 2, hardware)
+            self.group = Group.join(address, rank, Sharding(2, 0), hardware)
 
         def run(self, function):
             return function(self.group)

@@ -1,6 +1,7 @@
 """The model on a GPU: compiled blocks around Triton's attention, and CUDA graphs for decoding."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from llm.engine.gpu.int8 import Int8Linear
 from llm.engine.layout import Layout
 from llm.model.device import to_device
 from llm.model.gpt import GPT, parameter_shapes
+from llm.model.head import aligned
 from llm.model.layers import Linear
 from llm.model.memory import CACHE_SHARE
 from llm.model.stored import Model
@@ -28,7 +30,8 @@ class GpuRunner:
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, int8: bool) -> None:
         self._config, self._vocab_size = model.config, model.tokenizer.size
         self._device, self._dtype = device, dtype
-        self._model = GPT.empty(model.config, torch.device("meta"), dtype, dtype)
+        padded = replace(model.config, vocab_size=aligned(model.config.vocab_size))
+        self._model = GPT.empty(padded, torch.device("meta"), dtype, dtype)
         self._int8: dict[str, Int8Linear] = {}
         for name, module in list(self._model.named_modules()):
             if int8 and isinstance(module, Linear):
@@ -69,7 +72,7 @@ class GpuRunner:
             if name in self._int8:
                 self._int8[name].load(tensor)
             else:
-                self._model.get_parameter(name).copy_(tensor)
+                self._model.get_parameter(name)[: len(tensor)].copy_(tensor)
 
     def run(self, layout: Layout, drawn: Tensor | None) -> Tensor:
         send = partial(to_device, device=self._device)
@@ -84,7 +87,9 @@ class GpuRunner:
         return self._forward(tokens, *places, decoding=False)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._model.head(hidden)[:, : self._vocab_size].float()
+        logits = self._model.head(hidden).float()
+        logits[:, self._vocab_size :] = -torch.inf
+        return logits
 
     def _decode(self, tokens: Tensor, positions: Tensor, slots: Tensor, table: Tensor) -> Tensor:
         rows = torch.arange(len(tokens), device=tokens.device)
