@@ -10,7 +10,7 @@ from torch import Tensor
 from llm.engine.request import Choice, Request, Sampling
 from llm.model.device import to_device
 
-GROUP = 64  # Neighbouring ids. Working on groups first spares most passes over the vocabulary.
+GROUP = 128  # Neighbouring ids. Working on groups first spares most passes over the vocabulary.
 GREEDY_BELOW = 1e-5
 IMPOSSIBLE = -1e20
 
@@ -73,10 +73,10 @@ def _race(groups: Tensor, requests: Sequence[Request], greedy: np.ndarray) -> Te
     race also shrugs off rounding, which would shift every edge of a cumulative distribution.
     """
     rows, count, _ = groups.shape
-    noise = np.ones((rows, count + GROUP), np.float32)
+    noise = np.ones((rows, count + GROUP))  # In fp32, one draw in 8 million is 0, and always wins.
     for row in np.flatnonzero(~greedy).tolist():
-        requests[row].random.standard_exponential(dtype=np.float32, out=noise[row])
-    times = to_device(noise.clip(min=1e-20), groups.device)
+        requests[row].random.standard_exponential(out=noise[row])
+    times = to_device(noise.astype(np.float32), groups.device)
     strengths = groups.amax(2) if greedy.all() else groups.sum(2)
     if greedy.any() and not greedy.all():
         strengths = groups.amax(2).where(to_device(greedy[:, None], groups.device), strengths)

@@ -95,7 +95,7 @@ class TokenHead(Rows):
 
 def aligned(vocab_size: int) -> int:
     """Rows of logits of an odd length, like GPT-2's, would keep a GPU from its fast kernels."""
-    return vocab_size + -vocab_size % 64
+    return vocab_size + -vocab_size % 128
 
 
 def chunk_rows(vocab_size: int, device: str) -> int:

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from llm.engine.request import Choice, Request, Sampling
-from llm.engine.sampling import sample
+from llm.engine.sampling import GROUP, sample
 from llm.engine.text import Transcript
 
 DRAWS = 4000
@@ -61,6 +61,13 @@ def test_rounding_seldom_changes_a_seeded_draw():
 
     pairs = zip(draws(logits + 1e-3 * noise), draws(logits), strict=True)
     assert sum(first != second for first, second in pairs) <= 2  # A race is that close 1 in 1,000.
+
+
+def test_a_token_of_no_weight_never_wins_the_race():
+    """In fp32, this seed's stream holds a time of zero."""
+    logits = torch.full((1, 2048 * GROUP), -40.0)
+    logits[0, 0] = 0
+    assert sample(logits, [Request([0], Sampling(seed=1016))]).ids.tolist() == [0]
 
 
 def test_penalties_count_the_response_and_bias_is_added():
