@@ -17,22 +17,28 @@ from llm.data.sequences import Example, Sequence
 from llm.engine.blocks import BLOCK_TOKENS
 from llm.engine.engine import Engine, EngineSettings
 from llm.engine.gpu.attention import PagedAttention, cut_into_tiles, tile_rows
-from llm.engine.gpu.int8 import int8_product
+from llm.engine.gpu.linear import FEW_ROWS, PROJECT, WIDENED_ROWS, Projection
 from llm.engine.gpu.runner import GpuRunner
 from llm.engine.request import Request, Sampling
 from llm.model.attention import PackedAttention
-from llm.model.config import GPTConfig
+from llm.model.config import GPTConfig, classic_config
 from llm.model.device import local_device, to_device
-from llm.model.gpt import GPT, parameter_shapes
+from llm.model.flash import FlashAttention
+from llm.model.gpt import GPT, Norm, activate, parameter_shapes
 from llm.model.head import Softmax
+from llm.model.layers import Linear
 from llm.model.stored import Model
 from llm.storage import Location
 from llm.train.forward import Forward, compile_model
 
 CONFIG = GPTConfig("qwen3", 300, 512, 96, 2, 6, 2, 32, 128, tied=True)
 WIDE = replace(CONFIG, head_dim=128)
+CLASSIC = classic_config(300, 512, 48, 1, 2, 96)
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.15}  # Of the largest difference.
 Result = dict[str, float]
+
+if not torch.cuda.is_available():  # Triton's interpreter runs its programs one by one.
+    PROJECT.update(COLUMNS=64, DEPTH=256)
 
 
 def cases(scratch: Path, tiny: bool) -> dict[str, Callable[[], Result]]:
@@ -41,11 +47,16 @@ def cases(scratch: Path, tiny: bool) -> dict[str, Callable[[], Result]]:
         found |= {
             f"check prefill {dtype}": partial(attention, dtype, [0, 15, 70], [17, 1, 40], WIDE),
             f"check decode {dtype}": partial(attention, dtype, [0, 15, 16, 200], [1] * 4),
-            f"check int8 {dtype}": partial(int8, dtype),
+            f"check projection {dtype}": partial(projection, dtype, int8=False),
+            f"check int8 projection {dtype}": partial(projection, dtype, int8=True),
             f"check packing {dtype}": partial(packing, dtype),
             f"check engine {dtype}": partial(engine, dtype),
+            f"check classic engine {dtype}": partial(engine, dtype, config=CLASSIC),
         }
-    return found | ({} if tiny else {"check int8 engine": partial(engine, torch.bfloat16, True)})
+    if not tiny:
+        found["check flash"] = partial(flash, torch.bfloat16, [1, 700, 3, 150], WIDE)
+        found["check int8 engine"] = partial(engine, torch.bfloat16, int8=True)
+    return found
 
 
 def attention(
@@ -74,17 +85,41 @@ def attention(
     rows, group = tile_rows(config, decoding)
     tiles = cut_into_tiles(np.cumsum([0, *counts]), rows // group)
     places = to_device(table, device), to_device(tiles, device)
-    paged = PagedAttention(config, cache, positions, slots, *places, decoding)
-    return _compare(paged.layer(0)(*qkv.split(heads, 1)), torch.cat(expected), dtype)
+    paged = PagedAttention(config, cache, None, positions, slots, *places, decoding)
+    return _compare(paged(0, qkv.flatten(1), None), torch.cat(expected).flatten(1), dtype)
 
 
-def int8(dtype: torch.dtype) -> Result:
-    device = local_device()
-    x, scales = torch.randn(70, 300, device=device).to(dtype), torch.rand(50, device=device) / 2000
-    codes = torch.randint(-127, 128, (50, 300), device=device, dtype=torch.int8)
-    both_ways = [int8_product(rows, codes, scales) for rows in (x[:19], x)]
-    expected = F.linear(x.float(), codes * scales[:, None])
-    return _compare(torch.cat(both_ways), torch.cat([expected[:19], expected]), dtype)
+def flash(dtype: torch.dtype, lengths: list[int], config: GPTConfig) -> Result:
+    """Its result and its three gradients."""
+    device, heads = local_device(), [config.heads, config.kv_heads, config.kv_heads]
+    positions = torch.cat([torch.arange(length, device=device) for length in lengths])[None]
+    qkv = torch.randn(sum(lengths), sum(heads), config.head_dim, device=device).to(dtype)
+    upstream, results = torch.randn_like(qkv[:, : config.heads]), []
+    for attention, given in ((FlashAttention, qkv), (PackedAttention, qkv.float())):
+        out = attention(positions)(*given.requires_grad_().split(heads, 1))
+        results.append(torch.cat([out, *torch.autograd.grad(out, given, upstream)], 1))
+    return _compare(results[0], results[1], dtype)
+
+
+def projection(dtype: torch.dtype, int8: bool) -> Result:
+    """One row, a few and many, at sizes that fill no tile. int8 holds these weights exactly."""
+    device, errors = local_device(), []
+    weight = torch.randint(-127, 128, (100, 600), device=device) / 2048
+    weight[:, 0] = 127 / 2048
+    layer = Linear(600, 100, True, None).to(device, dtype)
+    norm = Norm(600, CONFIG).to(device, dtype)
+    bias = layer.get_parameter("bias").data.normal_().float()
+    gains = norm.weight.data.uniform_().float()
+    subject = Projection(layer.requires_grad_(False), int8, device)
+    subject.load(weight)
+    for rows in (1, FEW_ROWS, 35, WIDENED_ROWS + 1):
+        x, y = (torch.randn(rows, n, device=device).to(dtype) for n in (600, 100))
+        normed = F.rms_norm(x.float(), [600], gains, norm.eps)
+        gated = activate(F.linear(normed, weight, bias), classic=False)
+        added = y + F.linear(x.float(), weight, bias)
+        found = [subject(x, norm, gated=True), subject(x, add_to=y)]
+        errors.append(_compare(torch.cat(found, 1), torch.cat([gated, added], 1), dtype))
+    return max(errors, key=lambda result: result["error"])
 
 
 def packing(dtype: torch.dtype) -> Result:
@@ -111,13 +146,13 @@ def packing(dtype: torch.dtype) -> Result:
     return _compare(log_probs, alone, dtype)
 
 
-def engine(dtype: torch.dtype, int8: bool = False) -> Result:
+def engine(dtype: torch.dtype, int8: bool = False, config: GPTConfig = CONFIG) -> Result:
     """Its log-probabilities are the learner's, also after new weights and a new cache."""
-    model, dice = random_model(CONFIG), np.random.default_rng(0)
+    model, dice = random_model(config), np.random.default_rng(0)
     halved = replace(model, weights=lambda name: model.weights(name) / 2)
     subject = gpu_engine(halved, dtype, int8, max_batch=3, cache_tokens=128)
     list(subject.run([Request([1, 2], Sampling(max_tokens=3))]))
-    subject.load_weights((name, model.weights(name)) for name in parameter_shapes(CONFIG))
+    subject.load_weights((name, model.weights(name)) for name in parameter_shapes(config))
     requests = [
         Request(dice.integers(300, size=n).tolist(), Sampling(max_tokens=new, seed=n, top_p=0.9))
         for n, new in ((15, 4), (1, 2), (30, 4), (20, 2))

@@ -35,10 +35,10 @@ def cases(tiny: bool) -> dict[str, Callable[[], Result]]:
             "decode": partial(decode, small, [1, 2], 3),
             "ppo": partial(ppo, small, 4, 2),
         }
-    gpt2, large = preset("gpt2-124m", 50_304), preset("1b", 65_536)
+    gpt2, large = preset("gpt2-124m", 50_257), preset("1b", 65_536)
     return {
-        "train gpt2-124m": partial(train, gpt2, 32),
-        "train 1b": partial(train, large, 6),
+        "train gpt2-124m": partial(train, gpt2, 64),
+        "train 1b": partial(train, large, 8),
         "decode 1b": partial(decode, large, [1, 32, 256], 256),
         "ppo 124m": partial(ppo, preset("124m", 50_304), 256, 128),
     }

@@ -19,7 +19,6 @@ ROW_MULTIPLE = 16  # Matrix kernels like round sizes, and are cached by size.
 class MicroBatch:
     tokens: Tensor  # [rows, length]
     positions: Tensor  # [rows, length]. Leftover space is a filler sequence, and never picked.
-    starts: Tensor  # int32 [sequences + 1], where each starts in the flattened rows.
     picks: Tensor  # [P], places in the flattened rows, in the order of the examples.
     targets: Tensor  # [P]
     sequences: Tensor  # [P], the sequence that each pick belongs to.
@@ -74,7 +73,6 @@ def pack(examples: List[Example], device: torch.device) -> MicroBatch:
     return MicroBatch(
         tokens=joined([tokens]).view(rows, length),
         positions=joined([positions]).view(rows, length),
-        starts=joined([np.flatnonzero(positions == 0), np.array([rows * length])], np.int32),
         picks=joined([start + s.picks for start, s in zip(starts, sequences, strict=True)]),
         targets=joined([sequence.targets for sequence in sequences]),
         sequences=joined([np.arange(len(counts)).repeat(counts)]),

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from llm.engine.layout import Layout
-from llm.model.device import choose_dtype
+from llm.errors import require
+from llm.model.device import choose_dtype, has_compiler
 from llm.model.stored import Model
 
 EnginePrecision = Literal["auto", "bf16", "fp32", "int8"]
@@ -42,6 +43,7 @@ def open_runner(model: Model, precision: EnginePrecision, device: torch.device) 
         from llm.engine.cpu.runner import CpuRunner
 
         return CpuRunner(model, dtype, int8)
+    require(has_compiler(), "on a GPU, the engine needs g++ and Python's headers, for Triton")
     from llm.engine.gpu.runner import GpuRunner
 
     return GpuRunner(model, device, dtype, int8)

@@ -1,29 +1,8 @@
-"""Attention for training: rows of one length, each packed with whole sequences."""
-
-from typing import cast
+"""Plain attention for training: rows of one length, each packed with whole sequences."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-
-class FlashAttention:
-    """For a GPU in bf16. It needs only where each sequence starts, so nothing is quadratic."""
-
-    def __init__(self, starts: Tensor, longest: int) -> None:
-        """starts: int32 [sequences + 1], over the flattened rows."""
-        torch._dynamo.maybe_mark_dynamic(starts, 0)  # Every other shape can then stay static.
-        self.starts, self.longest = starts, longest
-
-    def layer(self, index: int) -> "FlashAttention":
-        return self
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        bounds = self.starts, self.starts, self.longest, self.longest
-        k, v = _ungroup(q, k, v)
-        return cast(Tensor, varlen_attn(q, k, v, *bounds, window_size=(-1, 0)))
 
 
 class PackedAttention:
@@ -38,8 +17,9 @@ class PackedAttention:
         return self
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows = len(self.hidden)
-        q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, *_ungroup(q, k, v)))
+        if (group := q.shape[1] // k.shape[1]) > 1:
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        q, k, v = (x.unflatten(0, (len(self.hidden), -1)).transpose(1, 2) for x in (q, k, v))
         # Written out, this beats the CPU's bf16 attention kernel, even without compiling.
         short = torch.compiler.is_compiling() or q.shape[2] <= 1024
         if short and q.is_cpu and q.dtype == torch.bfloat16:
@@ -48,9 +28,3 @@ class PackedAttention:
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, self.hidden.to(q.dtype))
         return mixed.transpose(1, 2).flatten(0, 1)
-
-
-def _ungroup(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys and values with a head for each of the queries' heads."""
-    group = q.shape[1] // k.shape[1]
-    return (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)) if group > 1 else (k, v)

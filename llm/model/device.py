@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import shutil
+import sysconfig
 import time
 from typing import Literal, NamedTuple
 
@@ -59,9 +60,10 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def has_compiler() -> bool:
-    """torch.compile needs one on a GPU too, for Triton's launchers."""
+    """With Python's headers. A GPU needs them too, for Triton's launchers."""
     default = "clang++" if os.uname().sysname == "Darwin" else "g++"
-    return shutil.which(os.environ.get("CXX", default)) is not None
+    headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
+    return headers and shutil.which(os.environ.get("CXX", default)) is not None
 
 
 def tune_host(threads: int, reused_bytes: int = 1 << 30) -> None:

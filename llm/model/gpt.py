@@ -60,9 +60,6 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rotation: Tensor | None, attend: Attend) -> Tensor:
         """x: [N, width]. rotation: [2, N, 1, head_dim / 2]."""
-        return self.after_attention(x, attend(*self.before_attention(x, rotation)))
-
-    def before_attention(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         config = self.config
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (-1, config.head_dim))
         q, k, v = qkv.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
@@ -70,17 +67,8 @@ class Block(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        return q, k, v
-
-    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.out(attended.flatten(1))
-        hidden = self.up(self.mlp_norm(x))
-        if self.config.classic:
-            hidden = F.gelu(hidden, approximate="tanh")
-        else:
-            gate, value = hidden.chunk(2, dim=1)
-            hidden = F.silu(gate) * value
-        return x + self.down(hidden)
+        x = x + self.out(attend(q, k, v).flatten(1))
+        return x + self.down(activate(self.up(self.mlp_norm(x)), config.classic))
 
 
 class GPT(nn.Module):
@@ -99,12 +87,7 @@ class GPT(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """tokens, positions: [N]. Result: [N, width], ready for the head."""
-        x, rotation = self.embed(tokens), None
-        if self.config.classic:
-            x = x + self.embed_position(positions)
-        else:
-            rotation = rotation_at(positions, self.config)
-        x = x.to(self.dtype)
+        x, rotation = self.start(tokens, positions)
         for index, block in enumerate(self.blocks):
             inputs = (x, rotation, attention.layer(index))
             x = (
@@ -113,6 +96,12 @@ class GPT(nn.Module):
                 else block(*inputs)
             )
         return self.norm(x)
+
+    def start(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The first block's input, and the rotation that every block is given."""
+        if self.config.classic:
+            return (self.embed(tokens) + self.embed_position(positions)).to(self.dtype), None
+        return self.embed(tokens).to(self.dtype), rotation_at(positions, self.config)
 
     @staticmethod
     def empty(
@@ -132,6 +121,14 @@ class GPT(nn.Module):
         if self.config.tied and not self.config.scores:
             for name, parameter in self.embed.named_parameters():
                 setattr(self.head, name, parameter)
+
+
+def activate(hidden: Tensor, classic: bool) -> Tensor:
+    """GELU, or SwiGLU, which halves the width."""
+    if classic:
+        return F.gelu(hidden, approximate="tanh")
+    gate, value = hidden.chunk(2, dim=1)
+    return F.silu(gate) * value
 
 
 def rotation_at(positions: Tensor, config: GPTConfig) -> Tensor:

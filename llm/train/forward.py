@@ -11,16 +11,18 @@ from torch import Tensor, nn
 
 from llm.data.packing import MicroBatch, pack, split
 from llm.data.sequences import Example
-from llm.model.attention import FlashAttention, PackedAttention
-from llm.model.device import local_device
+from llm.model.attention import PackedAttention
+from llm.model.device import has_compiler, local_device
 from llm.model.gpt import GPT, Attention
 from llm.model.head import Softmax, Term, TokenHead
 from llm.model.stored import Model
 
 
 def attention_for(batch: MicroBatch, dtype: torch.dtype) -> Attention:
-    if batch.tokens.is_cuda and dtype == torch.bfloat16:
-        return FlashAttention(batch.starts, batch.tokens.shape[1])
+    if batch.tokens.is_cuda and dtype == torch.bfloat16 and has_compiler():
+        from llm.model.flash import FlashAttention  # Triton comes only with a GPU's torch.
+
+        return FlashAttention(batch.positions)
     return PackedAttention(batch.positions)
 
 

@@ -86,7 +86,10 @@ def make_plan(
 ) -> Plan:
     hardware = hardware or probe_hardware(workers, settings.precision)
     device = "cuda" if hardware.cuda else "cpu"
-    require(hardware.compiler or not settings.compile, "--compile needs a C++ compiler on PATH")
+    require(
+        hardware.compiler or not settings.compile,
+        "--compile needs a C++ compiler on PATH, and Python's headers",
+    )
     speed = (
         TYPICAL_FLOPS["cuda"] if hardware.cuda else TYPICAL_FLOPS[hardware.dtype] * hardware.threads
     )
@@ -135,7 +138,7 @@ def memory_needed(
     parts["activations"] = head_bytes(
         config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device])
     )
-    flash = hardware.cuda and itemsize == 2
+    flash = hardware.cuda and itemsize == 2 and hardware.compiler
     return parts, activation_bytes(
         config, 0 if flash else work.length, itemsize, recompute, hardware.cuda
     )

@@ -17,15 +17,15 @@ from llm.data import packing
 from llm.data.sequences import Sequence
 from llm.engine.request import Request, Sampling
 from llm.engine.sampling import sample
-from llm.model.attention import FlashAttention, PackedAttention
 from llm.model.config import Adapter, classic_config
+from llm.model.flash import FlashAttention
 from llm.model.gpt import GPT
 from llm.model.head import Softmax
 from llm.rl.losses import policy_objective, value_objective
 from llm.train import forward
 from llm.train.objectives import NEXT_TOKEN, PREFERENCE, dpo_objective
 from llm.train.optimizer import Piece, PiecewiseOptimizer, Rates
-from tests.helpers import CONFIG, CPU
+from tests.helpers import CONFIG
 
 META = torch.device("meta")
 WITHOUT = """
@@ -36,20 +36,30 @@ runpy.run_module("benchmarks", run_name="__main__")
 AHEAD_OF_TIME = """
 import triton
 from triton.backends.compiler import GPUTarget
-from llm.engine.gpu import attention, int8
+from llm.engine.gpu import attention, linear
+from llm.model import flash
 
-sizes = dict(HEAD_DIM=128, DEPTH=128, GROUP=4, PADDED_GROUP=4, ROWS=16, KEYS=64)
-sizes |= dict(BLOCK=16, SPLITS=8, COLUMNS=32)
-kinds = dict.fromkeys(["q", "k", "v", "keys", "values", "out", "x"], "*bf16")
+sizes = dict(HEADS=8, KV_HEADS=2, GROUP=4, PADDED_GROUP=4, HEAD_DIM=128, DEPTH=128, ROWS=16)
+sizes |= dict(KEYS=64, BLOCK=16, MOST_SPLITS=8, INPUTS=512, OUTPUTS=512, GATED=True, ADD=True)
+kinds = dict.fromkeys(["tokens", "rows", "splits", "table_row", "q_row", "k_row", "v_row"], "i32")
 kinds |= dict.fromkeys(["slots", "positions", "table", "tiles"], "*i64")
-kinds |= dict.fromkeys(["parts", "log_totals", "scales"], "*fp32")
-kinds |= {"codes": "*i8", "scale": "fp32"}
-for kernel in (attention.write_cache, attention.attend, attention.join_splits, int8.multiply):
-    constants = {name: sizes[name] for name in kernel.arg_names if name.isupper()}
-    signature = {n: "constexpr" if n.isupper() else kinds.get(n, "i32") for n in kernel.arg_names}
-    for card in (80, 90):
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        assert triton.compile(source, GPUTarget("cuda", card, 32)).asm["cubin"]
+kinds |= dict.fromkeys(["parts", "log_totals", "means", "scales", "rotation"], "*fp32")
+kinds |= {"weight": "*i8", "spans": "*i32", "scale": "fp32", "eps": "fp32"}
+kernels = dict.fromkeys([attention.prepare, attention.attend, attention.join_splits], {})
+kernels |= {linear.project: linear.PROJECT, linear.multiply: linear.MULTIPLY}
+kernels |= {linear.swiglu: {"COLUMNS": 1024}}
+kernels |= dict.fromkeys([flash.forward, flash.query_gradient, flash.key_gradient], flash.TILE)
+for kernel, tile in kernels.items():
+    names = kernel.arg_names
+    signature = {n: "constexpr" if n.isupper() else kinds.get(n, "*bf16") for n in names}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(names) if n.islower()}
+    options = {name: value for name, value in tile.items() if name.islower()}
+    for card, shared_kb in {86: 99, 90: 227}.items():
+        given = sizes | tile | {"EARLY": card >= 90}
+        constants = {name: given[name] for name in names if name.isupper()}
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", card, 32), options)
+        assert compiled.metadata.shared <= shared_kb * 1024, (kernel, compiled.metadata.shared)
 """
 
 
@@ -98,19 +108,10 @@ def ragged_examples(scored=False):
     ]
 
 
-def test_flash_attention_is_told_where_each_sequence_starts(monkeypatch):
-    def each_alone(q, k, v, starts, key_starts, longest, longest_key, window_size):
-        sizes = starts.diff().tolist()
-        assert (window_size, starts.dtype, sum(sizes)) == ((-1, 0), torch.int32, len(q))
-        assert max(sizes) <= longest
-        parts = zip(sizes, *(x.split(sizes) for x in (q, k, v)), strict=True)
-        return torch.cat([PackedAttention(torch.arange(n)[None])(*qkv) for n, *qkv in parts])
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", each_alone)
-    batch = packing.pack(ragged_examples(), CPU)
-    inputs = torch.randn(batch.tokens.numel(), 8, 8).split([4, 2, 2], 1)
-    flash = FlashAttention(batch.starts, batch.tokens.shape[1])
-    torch.testing.assert_close(flash(*inputs), PackedAttention(batch.positions)(*inputs))
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(1, 1, 16), (4, 2, 24)])
+def test_flash_attention_and_its_gradients_are_those_of_plain_attention(heads, kv_heads, head_dim):
+    config = replace(CONFIG, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    assert gpu_checks.flash(torch.float32, [1, 140, 3, 30], config)["error"] < 2e-5
 
 
 class OneDevice(torch.utils._python_dispatch.TorchDispatchMode):
@@ -134,7 +135,7 @@ class OneDevice(torch.utils._python_dispatch.TorchDispatchMode):
     ],
 )
 def test_a_step_keeps_to_the_device_and_never_waits_for_it(config, objective, monkeypatch):
-    monkeypatch.setattr(forward, "attention_for", lambda b, _: FlashAttention(b.starts, 64))
+    monkeypatch.setattr(forward, "attention_for", lambda b, _: FlashAttention(b.positions))
     gpt = GPT.empty(config, META, torch.bfloat16, torch.float32)
     optimizer = PiecewiseOptimizer(gpt, Rates(0.1, 0.1, 0.1), META, torch.bfloat16)
     optimizer.adopt(

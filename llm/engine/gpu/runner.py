@@ -1,4 +1,4 @@
-"""The model on a GPU: compiled blocks around Triton's attention, and CUDA graphs for decoding."""
+"""The model on a GPU: Triton's kernels around cuBLAS, and CUDA graphs for decoding."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,10 +11,10 @@ from torch import Tensor
 from llm.engine.blocks import BLOCK_TOKENS
 from llm.engine.gpu.attention import PagedAttention, cut_into_tiles, tile_rows
 from llm.engine.gpu.graphs import DecodeGraphs
-from llm.engine.gpu.int8 import Int8Linear
+from llm.engine.gpu.linear import Projection
 from llm.engine.layout import Layout
 from llm.model.device import to_device
-from llm.model.gpt import GPT, parameter_shapes
+from llm.model.gpt import GPT, activate, parameter_shapes
 from llm.model.head import aligned
 from llm.model.layers import Linear
 from llm.model.memory import CACHE_SHARE
@@ -22,7 +22,7 @@ from llm.model.stored import Model
 
 
 class GpuRunner:
-    """It also runs on a CPU, under Triton's interpreter and with nothing compiled or captured."""
+    """It also runs on a CPU, under Triton's interpreter and with nothing captured."""
 
     overlaps = True
     step_tokens = 8192
@@ -32,17 +32,13 @@ class GpuRunner:
         self._device, self._dtype = device, dtype
         padded = replace(model.config, vocab_size=aligned(model.config.vocab_size))
         self._model = GPT.empty(padded, torch.device("meta"), dtype, dtype)
-        self._int8: dict[str, Int8Linear] = {}
-        for name, module in list(self._model.named_modules()):
-            if int8 and isinstance(module, Linear):
-                self._int8[f"{name}.weight"] = Int8Linear(module.weight.shape, module.bias)
-                self._model.set_submodule(name, self._int8[f"{name}.weight"])
+        self._projections = {
+            module: Projection(module, int8, device)
+            for module in self._model.modules()
+            if isinstance(module, Linear)
+        }
         self._model.place(device).requires_grad_(False)
         self.load_weights((name, model.weights(name)) for name in parameter_shapes(model.config))
-        blocks: Any = self._model.blocks if device.type == "cuda" else []
-        for block in blocks:
-            block.before_attention = torch.compile(block.before_attention, dynamic=True)
-            block.after_attention = torch.compile(block.after_attention, dynamic=True)
         self._cache = torch.empty(0)
         self._graphs: DecodeGraphs | None = None
 
@@ -69,10 +65,12 @@ class GpuRunner:
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """In place, so that the graphs stay valid."""
         for name, tensor in weights:
-            if name in self._int8:
-                self._int8[name].load(tensor)
+            path, _, kind = name.rpartition(".")
+            module = self._model.get_submodule(path)
+            if isinstance(module, Linear) and kind == "weight":
+                self._projections[module].load(tensor)
             else:
-                self._model.get_parameter(name)[: len(tensor)].copy_(tensor)
+                module.get_parameter(kind)[: len(tensor)].copy_(tensor)
 
     def run(self, layout: Layout, drawn: Tensor | None) -> Tensor:
         send = partial(to_device, device=self._device)
@@ -97,6 +95,17 @@ class GpuRunner:
         return self._forward(tokens, positions, slots, table, tiles, decoding=True)
 
     def _forward(self, tokens: Tensor, *places: Tensor, decoding: bool) -> Tensor:
+        config, projections = self._config, self._projections
         positions, slots, table, tiles = places
-        paged = PagedAttention(self._config, self._cache, positions, slots, table, tiles, decoding)
-        return self._model(tokens, positions, paged)
+        x, rotation = self._model.start(tokens, positions)
+        attend = PagedAttention(
+            config, self._cache, rotation, positions, slots, table, tiles, decoding
+        )
+        block: Any
+        for layer, block in enumerate(self._model.blocks):
+            qkv = projections[block.qkv](x, block.attention_norm)
+            gains = (block.q_norm.weight, block.k_norm.weight) if config.family == "qwen3" else None
+            projections[block.out](attend(layer, qkv, gains), add_to=x)
+            hidden = projections[block.up](x, block.mlp_norm, gated=not config.classic)
+            projections[block.down](activate(hidden, True) if config.classic else hidden, add_to=x)
+        return self._model.norm(x)
