@@ -21,8 +21,9 @@ local-cluster: install
 	$(BIN)/python cluster/local.py
 
 # The page's tests need chromium on PATH, and the sandbox's need bwrap.
+# Ray starts its processes one after another, which leaves a core for a second file of tests.
 test: install
-	$(BIN)/pytest -m "not cluster"
+	$(BIN)/pytest -m "not cluster" --numprocesses 2 --dist loadfile
 
 test-fast: install
 	$(BIN)/pytest -m "not slow and not cluster"
