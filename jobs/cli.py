@@ -1,6 +1,7 @@
 """The `raygpt` command line."""
 
 import argparse
+import gc
 import io
 import json
 import signal
@@ -21,6 +22,7 @@ To see the whole path in a few minutes: raygpt run quickstart --out runs/quickst
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # torch's and Ray's imports would set off hundreds of collections.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -32,6 +34,8 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         print("raygpt: interrupted", file=sys.stderr)
         sys.exit(130)
+    finally:
+        gc.freeze()  # Or taking their objects apart would delay the exit.
 
 
 def run(arguments: list[str]) -> int:
