@@ -6,19 +6,11 @@ import json
 import tempfile
 from pathlib import Path
 
-NAMES: tuple[str, ...] = ("pretrain", "throughput", "shakespeare", "kills", "serve", "int8")
-NAMES += ("ppo", "finetune", "rewards", "preferences", "gpu")
-NAMES += (
-    "prepare",
-    "loader",
-    "eval",
-    "memory",
-    "sweep",
-    "retrieval",
-    "search",
-    "commands",
-    "routes",
-)
+NAMES = [
+    *("prepare", "loader", "pretrain", "throughput", "shakespeare", "kills", "memory", "sweep"),
+    *("finetune", "ppo", "rewards", "preferences", "eval", "serve", "int8", "retrieval", "search"),
+    *("commands", "routes", "gpu", "gpu_commands"),
+]
 
 
 def main() -> None:
