@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from llm.model.device import tune_host
+
 
 def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
     """Each result is printed as it comes, and one that fails does not stop the rest."""
@@ -20,6 +22,7 @@ def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
         os.environ["TRITON_INTERPRET"] = "1"  # Before any kernel is defined.
     from benchmarks import gpu_checks, gpu_speeds
 
+    tune_host(1)  # As a GPU worker is.
     cases = gpu_checks.cases(scratch, tiny) | gpu_speeds.cases(tiny)
     results, wanted = {}, [name for name in only or [] if name != "tiny"]
     for name, case in cases.items():

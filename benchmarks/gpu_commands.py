@@ -4,6 +4,7 @@ import json
 import random
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ CLIENTS, TOKENS = (1, 32, 256), 128
 def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
     """Each preset is trained for a few steps with its default settings, and then served."""
     shards, results = prepare_text(data / "gutenberg", VOCAB_SIZE, scratch), {}
-    for name in only or LENGTHS:
-        results[name] = _pretrain(name, shards, scratch / name) | _serve(scratch / name)
-        print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
+    for preset in only or LENGTHS:
+        for name, work in {"pretrain": partial(_pretrain, preset, shards), "serve": _serve}.items():
+            results[f"{name} {preset}"] = result = work(scratch / preset)
+            print(name, preset, json.dumps(result), file=sys.stderr, flush=True)
     return results
 
 

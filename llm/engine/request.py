@@ -43,7 +43,7 @@ class Sampling:
         return bool(penalised or self.logit_bias)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # One is made for every token, and a frozen one takes longer.
 class Choice:
     """A token, with its log-probability at the request's temperature, before any truncation."""
 

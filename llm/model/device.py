@@ -1,6 +1,7 @@
 """What this machine can do."""
 
 import ctypes
+import gc
 import os
 import platform
 import shutil
@@ -73,6 +74,7 @@ def tune_host(threads: int, reused_bytes: int = 1 << 30) -> None:
     faulted in page by page.
     """
     torch.set_num_threads(threads)
+    gc.set_threshold(50_000)  # A collection stalls the step, and a GPU with it.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from llm.model.config import GPTConfig
 from llm.model.layers import Rows
 
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 29}
 Term = Callable[[Tensor, slice], Tensor]
 """From the log-probabilities of some rows to the loss of each of those rows."""
 

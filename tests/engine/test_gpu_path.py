@@ -55,7 +55,7 @@ for kernel, tile in kernels.items():
     aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(names) if n.islower()}
     options = {name: value for name, value in tile.items() if name.islower()}
     for card, shared_kb in {86: 99, 90: 227}.items():
-        given = sizes | tile | {"EARLY": card >= 90}
+        given = sizes | tile
         constants = {name: given[name] for name in names if name.isupper()}
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
         compiled = triton.compile(source, GPUTarget("cuda", card, 32), options)

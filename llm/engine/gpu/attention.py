@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from llm.engine.blocks import BLOCK_TOKENS
-from llm.engine.gpu.overlap import await_inputs, starting_early
 from llm.engine.layout import Ints
 from llm.model.config import GPTConfig
 
@@ -47,7 +46,6 @@ class PagedAttention:
         config, (keys, values), tokens = self.config, self.cache[layer], len(qkv)
         heads, kv_heads, head_dim = config.heads, config.kv_heads, config.head_dim
         sizes = {"HEAD_DIM": head_dim, "DEPTH": max(16, triton.next_power_of_2(head_dim))}
-        sizes |= starting_early()
         q, out = (qkv.new_empty(tokens, heads * head_dim) for _ in range(2))
         prepare[(tokens,)](
             *(qkv, *(gains or (None, None)), self.rotation, q, keys, values, self.slots),
@@ -84,10 +82,9 @@ class PagedAttention:
 def prepare(
     qkv, q_gains, k_gains, rotation, q, keys, values, slots, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, ROWS: tl.constexpr,
-    HEAD_DIM: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    HEAD_DIM: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Norm and rotate a token's queries and keys, and put its keys and values in the cache."""
-    await_inputs(EARLY)
     HALF: tl.constexpr = HEAD_DIM // 2
     token, head, channel = tl.program_id(0), tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
     is_query, is_value, in_head = head < HEADS, head >= HEADS + KV_HEADS, channel < HEAD_DIM
@@ -117,10 +114,9 @@ def attend(
     q, keys, values, positions, table, tiles, out, parts, log_totals,
     tokens, table_row, scale,
     GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    BLOCK: tl.constexpr, HEAD_DIM: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK: tl.constexpr, HEAD_DIM: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """One tile of queries against one split of their context, with a running softmax."""
-    await_inputs(EARLY)
     tile, kv_head, split = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     request, first, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     kv_heads, rows, channels = tl.num_programs(1), tl.arange(0, ROWS), tl.arange(0, DEPTH)
@@ -162,9 +158,8 @@ def attend(
 @triton.jit(do_not_specialize=["splits"])
 def join_splits(
     parts, log_totals, out, splits,
-    MOST_SPLITS: tl.constexpr, HEAD_DIM: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    MOST_SPLITS: tl.constexpr, HEAD_DIM: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     split, channels = tl.arange(0, MOST_SPLITS), tl.arange(0, DEPTH)
     rows, used = split * tl.num_programs(0) + tl.program_id(0), split < splits
     logs, real = tl.load(log_totals + rows, used, -float("inf")), channels < HEAD_DIM

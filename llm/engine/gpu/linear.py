@@ -9,14 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm.engine.gpu.overlap import await_inputs, starting_early
 from llm.model.gpt import Norm
 from llm.model.layers import Linear
 
 FEW_ROWS = 2
-WIDENED_ROWS = 128  # With more, it pays to write int8 weights out in full for cuBLAS.
+WIDENED_ROWS = 64  # With more, it pays to write int8 weights out in full for cuBLAS.
 PROJECT = {"COLUMNS": 2, "DEPTH": 2048, "num_warps": 4}
-MULTIPLY = {"ROWS": 32, "COLUMNS": 32, "DEPTH": 256, "num_stages": 4}
+MULTIPLY = {"ROWS": 16, "COLUMNS": 16, "DEPTH": 256, "num_warps": 2, "num_stages": 4}
 
 
 class Projection:
@@ -51,7 +50,7 @@ class Projection:
         project[len(x), triton.cdiv(outputs, PROJECT["COLUMNS"])](
             *(x, gains, self._weight, self._scales, self._layer.bias, out, eps),
             *(inputs, out.shape[1], gated, add_to is not None),
-            **PROJECT | starting_early() | {"DEPTH": depth},
+            **PROJECT | {"DEPTH": depth},
         )
         return out
 
@@ -89,7 +88,7 @@ def swiglu(hidden, out, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr):
 def project(
     x, gains, weight, scales, bias, out, eps,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A few outputs of one row."""
     PAIR: tl.constexpr = 2 if GATED else 1  # A gate's column goes beside its value's.
@@ -100,7 +99,6 @@ def project(
         at = start + tl.arange(0, DEPTH)
         places = weight + column[:, None] * INPUTS + at
         right = tl.load(places, at < INPUTS, 0, eviction_policy="evict_first")
-        await_inputs(EARLY and start == 0)
         left = tl.load(x + row * INPUTS + at, at < INPUTS, 0.0).to(tl.float32)
         if gains is not None:
             squares += left * left
