@@ -19,7 +19,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 ROUNDS, SLOW_SECONDS = 3, 300
-TRANSFORMERS = ["torch==2.13.0", "transformers==5.27.1", "accelerate"]
+TRANSFORMERS = ["torch==2.16.0", "transformers==5.27.1", "accelerate"]
 PEERS = {
     "transformers": TRANSFORMERS,
     "trl-1.12.0": [*TRANSFORMERS, "trl==1.12.0"],

@@ -1,7 +1,7 @@
 # One image for the head and for every worker. Build it from the repository's root:
 #   docker build --file cluster/Dockerfile --tag REGISTRY/raygpt:0.1.0 .
 # torch brings its own CUDA libraries, so the host needs only the driver.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-bookworm
 
 # g++ is for torch.compile, wget for KubeRay's probes, and the rest for Ray's cluster launcher.
 RUN apt-get update \

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from llm.cluster import cores
-from llm.model.device import Precision, choose_dtype, has_compiler, local_device
+from llm.model.device import Precision, choose_dtype, gpu_bytes, has_compiler, local_device
 from llm.workers import Workers, run_on_worker
 
 
@@ -24,11 +24,9 @@ def probe_hardware(workers: Workers, precision: Precision) -> Hardware:
 
     def look() -> Hardware:
         device = local_device()
-        if cuda := device.type == "cuda":
-            memory = torch.cuda.get_device_properties(device).total_memory
-        else:
-            neighbours = min(workers.most, max(1, cores() // workers.threads))
-            memory = psutil.virtual_memory().available // neighbours
+        cuda, neighbours = device.type == "cuda", max(1, cores() // workers.threads)
+        host_share = psutil.virtual_memory().available // min(workers.most, neighbours)
+        memory = gpu_bytes(device) or host_share
         dtype = choose_dtype(precision, device)
         return Hardware(cuda, workers.threads, memory, dtype, has_compiler())
 

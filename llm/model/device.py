@@ -41,6 +41,11 @@ def local_device() -> torch.device:
     return torch.device("cpu")
 
 
+def gpu_bytes(device: torch.device) -> int:
+    """0 if it is no GPU."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
 def to_device(values: ArrayLike, device: torch.device) -> torch.Tensor:
     """The host does not wait for the copy, nor for the work that is queued before it."""
     tensor = torch.from_numpy(np.asarray(values))

@@ -9,9 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llm.model.config import GPTConfig
+from llm.model.device import gpu_bytes
 from llm.model.layers import Rows
 
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 29}
+CPU_CHUNK_LOGITS = 1 << 24
+GPU_BYTES_PER_LOGIT = (
+    128  # Chunks are as large as a card can spare, as each one costs the host time.
+)
 Term = Callable[[Tensor, slice], Tensor]
 """From the log-probabilities of some rows to the loss of each of those rows."""
 
@@ -71,7 +75,7 @@ class TokenHead(Rows):
         """Log-probabilities, and the gradients of the terms' sum for `hidden` and `matrix`."""
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
         hidden_grad, matrix_grad = torch.empty_like(hidden), log_probs.new_empty(0)
-        ids, step = len(matrix), chunk_rows(len(matrix), hidden.device.type)
+        ids, step = len(matrix), chunk_rows(len(matrix), gpu_bytes(hidden.device))
         matrix = matrix.to(hidden.dtype)
         if spare := aligned(ids) - ids:
             matrix = F.pad(matrix, (0, 0, 0, spare))
@@ -98,12 +102,10 @@ def aligned(vocab_size: int) -> int:
     return vocab_size + -vocab_size % 128
 
 
-def chunk_rows(vocab_size: int, device: str) -> int:
+def chunk_rows(vocab_size: int, gpu_bytes: int) -> int:
     """A power of two, so that it divides a micro-batch. Fewer than 512 would starve the kernels."""
-    return max(
-        512,
-        1 << (CHUNK_LOGITS["cpu" if device == "cpu" else "cuda"] // vocab_size).bit_length() - 1,
-    )
+    logits = gpu_bytes // GPU_BYTES_PER_LOGIT or CPU_CHUNK_LOGITS
+    return 1 << max(logits // vocab_size, 512).bit_length() - 1
 
 
 def pick_targets(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

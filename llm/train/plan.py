@@ -135,9 +135,8 @@ def memory_needed(
     }
     parts["weights"] += work.frozen_bytes
     parts["buffers"] = buffer_bytes(config, sharding, itemsize)
-    parts["activations"] = head_bytes(
-        config, min(chunk_rows(config.vocab_size, device), FAST_MICRO_BATCH[device])
-    )
+    rows = chunk_rows(config.vocab_size, hardware.memory * hardware.cuda)
+    parts["activations"] = head_bytes(config, min(rows, FAST_MICRO_BATCH[device]))
     flash = hardware.cuda and itemsize == 2 and hardware.compiler
     return parts, activation_bytes(
         config, 0 if flash else work.length, itemsize, recompute, hardware.cuda

@@ -77,7 +77,7 @@ def require_sandbox() -> None:
 
 def _command(rules: int) -> list[str]:
     """Only the interpreter and the system's libraries can be seen, and only /tmp can be written."""
-    interpreter, library = os.path.realpath(sys.executable), sysconfig.get_path("stdlib")
+    interpreter, library = map(os.path.realpath, (sys.executable, sysconfig.get_path("stdlib")))
     shown = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", os.path.dirname(library), interpreter]
     hidden = [path for path in [f"{library}/site-packages"] if os.path.isdir(path)]
     return [

@@ -274,7 +274,7 @@ def test_stop_regenerate_and_forgetting_on_a_phone(page, url):
     expect(page.get_by_role("alert")).to_contain_text("Failed to fetch")
     assert page.locator(".answer").inner_text() == before
     for _ in range(3):
-        say(page, "cats sleep " + "." * 700)
+        say(page, "cats sleep " + "¤" * 350)  # Two tokens each, in any vocabulary this small.
     expect(page.locator(".cut")).to_contain_text("no longer fit")
     assert 0 < page.locator(".gone").count() < 4
     assert page.evaluate("[document.body, talk].every((e) => e.scrollWidth <= innerWidth)")

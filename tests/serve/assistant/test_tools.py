@@ -3,7 +3,9 @@ import json
 import shutil
 import socket
 import sqlite3
+import sysconfig
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -114,6 +116,14 @@ def test_the_sandbox_runs_python_and_keeps_nothing(monkeypatch):
     )
     for _ in range(2):
         assert sandbox.python(f"{code}; open('note', 'w')") == "1.5 [] None\n"
+
+
+@needs_bubblewrap
+def test_the_sandbox_finds_a_python_that_lies_behind_a_link(tmp_path, monkeypatch):
+    library = Path(sysconfig.get_path("stdlib"))
+    (tmp_path / "lib").symlink_to(library.parent)
+    monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path / "lib" / library.name))
+    assert sandbox.python("import fractions; print(fractions.Fraction(2, 4))") == "1/2\n"
 
 
 @needs_bubblewrap
