@@ -83,7 +83,9 @@ def _verdicts(data: Path, scratch: Path) -> dict[str, Any]:
         arguments = {"model": GPT2, "base_url": f"{url}/v1/completions"}
         theirs["endpoint"] = _peer(arguments, tasks, 32, "local-completions")
     same = {
-        name: sum(map(bool.__eq__, ours, (v for task in tasks for v in found.result[task])))
+        name: sum(
+            map(bool.__eq__, ours, (v for task in tasks for v in found.result[task]), strict=True)
+        )
         for name, found in theirs.items()
     }
     return {"examples": len(ours), "same": same}

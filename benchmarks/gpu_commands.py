@@ -4,7 +4,6 @@ import json
 import random
 import statistics
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,9 @@ def run(data: Path, scratch: Path, only: list[str] | None) -> dict[str, Any]:
     """Each preset is trained for a few steps with its default settings, and then served."""
     shards, results = prepare_text(data / "gutenberg", VOCAB_SIZE, scratch), {}
     for preset in only or LENGTHS:
-        for name, work in {"pretrain": partial(_pretrain, preset, shards), "serve": _serve}.items():
-            results[f"{name} {preset}"] = result = work(scratch / preset)
-            print(name, preset, json.dumps(result), file=sys.stderr, flush=True)
+        results[f"pretrain {preset}"] = _pretrain(preset, shards, scratch / preset)
+        print(json.dumps(results), file=sys.stderr, flush=True)  # A GPU's time may run out.
+        results[f"serve {preset}"] = _serve(scratch / preset)
     return results
 
 

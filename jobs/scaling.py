@@ -100,7 +100,7 @@ def _read(file: Location) -> list[list[float]]:
                 runs.append(
                     [size, float(given.get("tokens") or float(given["flops"]) / 6 / size), loss]
                 )
-            except (KeyError, ValueError, TypeError, ZeroDivisionError):
+            except KeyError, ValueError, TypeError, ZeroDivisionError:
                 raise UserError(
                     f"a run needs numbers for parameters, loss, and tokens or flops: {fields}"
                 ) from None

@@ -18,7 +18,7 @@ class Conversation:
     options: dict[str, Any] = field(default_factory=dict)  # chat_template_kwargs
 
     @staticmethod
-    def parse(messages: Any, tools: Any = None, options: Any = None) -> "Conversation":
+    def parse(messages: Any, tools: Any = None, options: Any = None) -> Conversation:
         require(isinstance(messages, list) and messages, "messages must be a list, and not empty")
         require(isinstance(tools, list | None), "tools must be a list")
         require(isinstance(options, dict | None), "chat_template_kwargs must be an object")
@@ -31,10 +31,10 @@ class Conversation:
     def characters(self) -> int:
         return sum(len(message["content"]) for message in self.messages)
 
-    def before(self, index: int) -> "Conversation":
+    def before(self, index: int) -> Conversation:
         return replace(self, messages=self.messages[:index])
 
-    def then(self, message: Message) -> "Conversation":
+    def then(self, message: Message) -> Conversation:
         return replace(self, messages=[*self.messages, message])
 
 

@@ -46,7 +46,7 @@ class Run:
         free: tuple[str, ...] = (),
         shared: Iterable[Location] = (),
         writes: Iterable[str] = (),
-    ) -> "Run":
+    ) -> Run:
         """Start a run in `settings.out`, or take up the same run again.
 
         `inputs` maps the settings that name files to their fingerprints, which count in place of

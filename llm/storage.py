@@ -31,7 +31,7 @@ class Location:
     uri: str
 
     @staticmethod
-    def of(path: str | os.PathLike[str]) -> "Location":
+    def of(path: str | os.PathLike[str]) -> Location:
         text = os.fspath(path)
         if "://" not in text:
             return Location(os.path.abspath(os.path.expanduser(text)))
@@ -46,7 +46,7 @@ class Location:
         )
         return Location(text.rstrip("/"))
 
-    def __truediv__(self, name: str) -> "Location":
+    def __truediv__(self, name: str) -> Location:
         return Location(posixpath.join(self.uri, name))
 
     def __str__(self) -> str:
@@ -57,7 +57,7 @@ class Location:
         return posixpath.basename(self.uri)
 
     @property
-    def parent(self) -> "Location":
+    def parent(self) -> Location:
         return Location(posixpath.dirname(self.uri))
 
     @property
@@ -73,10 +73,10 @@ class Location:
     def size(self) -> int:
         return int(self._info().size)
 
-    def children(self) -> list["Location"]:
+    def children(self) -> list[Location]:
         return sorted(self / info.base_name for info in self._list(recursive=False))
 
-    def files(self) -> dict["Location", int]:
+    def files(self) -> dict[Location, int]:
         """The size of this file, or of every file below this folder but the hidden ones."""
         if self.is_file():
             return {self: self.size()}

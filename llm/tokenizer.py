@@ -42,11 +42,11 @@ class Tokenizer:
     chat_template: str | None
 
     @staticmethod
-    def open(name: str) -> "Tokenizer":
+    def open(name: str) -> Tokenizer:
         return Tokenizer.load(locate(name, TOKENIZER_FILES))
 
     @staticmethod
-    def load(folder: Location) -> "Tokenizer":
+    def load(folder: Location) -> Tokenizer:
         def optional(name: str) -> dict[str, Any]:
             return dict((folder / name).read_json()) if (folder / name).is_file() else {}
 
@@ -82,7 +82,7 @@ class Tokenizer:
         (folder / "tokenizer_config.json").write_json(settings)
         (folder / "tokenizer.json").write(self.definition.encode())
 
-    def with_control_tokens(self, spellings: Iterable[str]) -> "Tokenizer":
+    def with_control_tokens(self, spellings: Iterable[str]) -> Tokenizer:
         grown = tokenizers.Tokenizer.from_str(self.definition)
         grown.add_special_tokens([token for token in spellings if token not in self.added])
         return Tokenizer(grown.to_str(), self.settings, self.chat_template)
@@ -122,7 +122,7 @@ class Tokenizer:
     def decode_all(self, rows: list[list[int]]) -> list[str]:
         return list(self._standard.decode_batch(rows))
 
-    def stream(self, prompt: Sequence[int]) -> "TextStream":
+    def stream(self, prompt: Sequence[int]) -> TextStream:
         return TextStream(self._standard, prompt)
 
     @cached_property

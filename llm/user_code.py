@@ -23,7 +23,7 @@ class UserFunction:
     name: str
 
     @staticmethod
-    def open(given: str, flag: str) -> "UserFunction":
+    def open(given: str, flag: str) -> UserFunction:
         path, name = split_suffix(given)
         require(name, f"{flag} {given}: name the function, as in {given}:NAME")
         require(Location.of(path).is_file(), f"{flag} {path}: no such file")

@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from llm import cluster
 from llm.console import say
 from llm.errors import UserError, require
 from llm.nodes import NodeType, live_nodes, node_types
 
-T = TypeVar("T")
 MOST_WAIT_SECONDS = 3600
 NOTICE_SECONDS, GRACE_SECONDS = 30, 3
 
@@ -128,7 +127,7 @@ def place_actors(
         ray.util.remove_placement_group(group)
 
 
-def run_on_worker(workers: Workers, work: Callable[[], T]) -> T:
+def run_on_worker[T](workers: Workers, work: Callable[[], T]) -> T:
     """Run it where a worker would run. On one machine, that is here."""
     if cluster.is_embedded():
         return work()
@@ -136,7 +135,7 @@ def run_on_worker(workers: Workers, work: Callable[[], T]) -> T:
     return map_on_workers(workers, lambda *_: work(), most=1)[0]
 
 
-def map_on_workers(
+def map_on_workers[T](
     workers: Workers, work: Callable[[int, int], T], most: int | None = None
 ) -> list[T]:
     """Run work(index, count) on each worker that there is room for. One CPU machine is one."""

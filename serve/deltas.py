@@ -28,7 +28,7 @@ class Delta:
     finish: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)  # The assistant's fields. They add up.
 
-    def extend(self, later: "Delta") -> None:
+    def extend(self, later: Delta) -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         for index, call in later.calls.items():

@@ -36,7 +36,7 @@ class Metrics:
         self._gauges = {new(Gauge, name, text): read for name, (text, read) in GAUGES.items()}
         self._requests = new(Counter, "requests", "Requests that have ended", "status")
 
-    def meter(self, version: str, engine: Engine) -> "Meter":
+    def meter(self, version: str, engine: Engine) -> Meter:
         for gauge, read in self._gauges.items():
             gauge.labels(self._replica, version).set_function(lambda read=read: read(engine))
         return Meter(*(family.labels(self._replica, version) for family in self._families))

@@ -1,6 +1,6 @@
 """The bodies of OpenAI's requests. A field that we would have to ignore is refused."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -17,7 +17,6 @@ from llm.engine.request import Sampling
 from llm.engine.text import SAMPLING_DEFAULTS
 from llm.errors import UserError, require
 
-M = TypeVar("M", bound=BaseModel)
 MOST_CHOICES, MOST_TOOLS, MOST_BODY_BYTES = 64, 128, 8 << 20
 MOST_BIASES, MOST_ECHOED_LOGPROBS = 1024, 1 << 18
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -33,7 +32,7 @@ class ApiError(Exception):
         self.status, self.code = status, code
 
     @staticmethod
-    def of(error: Exception) -> "ApiError":
+    def of(error: Exception) -> ApiError:
         return error if isinstance(error, ApiError) else ApiError(400, str(error))
 
     @property
@@ -42,7 +41,7 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
 
-async def read_body(http: HttpRequest, kind: type[M]) -> M:
+async def read_body[M: BaseModel](http: HttpRequest, kind: type[M]) -> M:
     data = bytearray()
     async for chunk in http.stream():
         data += chunk

@@ -147,7 +147,7 @@ def _unusual_call(text: str) -> tuple[str, str]:
     """The name and arguments of a whole call with its keys in another order, or with fewer."""
     try:
         call = json.loads(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return "", ""
     arguments = call.get("arguments") or call.get("parameters") or {}
     return str(call.get("name")), arguments if isinstance(arguments, str) else json.dumps(arguments)

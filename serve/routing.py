@@ -67,7 +67,7 @@ async def _peek_opening(request_id: str) -> str | None:
         if parts and not parts[-1].get("more_body"):
             try:
                 return opening_of(json.loads(b"".join(part.get("body", b"") for part in parts)))
-            except (ValueError, AttributeError, RecursionError):  # The replica will say why.
+            except ValueError, AttributeError, RecursionError:  # The replica will say why.
                 return None
         await asyncio.sleep(BODY_WAIT_SECONDS / BODY_POLLS)
     return None

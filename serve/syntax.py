@@ -36,7 +36,7 @@ class Syntax:
     think_ids: tuple[int, int] | None = None
 
     @staticmethod
-    def of(renderer: Renderer) -> "Syntax":
+    def of(renderer: Renderer) -> Syntax:
         tokenizer, calls = renderer.tokenizer, _probe(renderer, 2) or _probe(renderer, 1)
 
         def ids(text: str) -> list[int]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from llm.engine.engine import Engine
 from llm.engine.request import Request
@@ -17,7 +16,6 @@ from serve.metrics import Meter
 from serve.protocol import ApiError
 from serve.reading import Reader
 
-T = TypeVar("T")
 CHUNK_SECONDS = 0.05  # The longest that a token waits for others to share its chunk.
 
 
@@ -65,7 +63,7 @@ class EngineWorker:
         """A GPU's error can stick, and then only a new process helps."""
         return self._thread.is_alive() and self._failures < 3
 
-    def call(self, function: Callable[[], T]) -> T:
+    def call[T](self, function: Callable[[], T]) -> T:
         outcome: Future[T] = Future()
 
         def errand() -> None:

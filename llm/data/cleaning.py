@@ -69,7 +69,7 @@ class Rules:
     excluded: Hashes  # Sorted.
 
     @staticmethod
-    def open(preset: Preset, block: Iterable[Location], exclude: Iterable[Location]) -> "Rules":
+    def open(preset: Preset, block: Iterable[Location], exclude: Iterable[Location]) -> Rules:
         lines = [
             line
             for file in block

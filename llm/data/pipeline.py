@@ -3,12 +3,10 @@
 import logging
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from llm import cluster
 from llm.errors import UserError
-
-T = TypeVar("T")
 
 
 def start_bookkeeper() -> None:
@@ -21,7 +19,7 @@ def start_bookkeeper() -> None:
     get_or_create_stats_actor()
 
 
-def map_in_order(
+def map_in_order[T](
     task: Callable[[int], T], count: int, ahead_bytes: int | None = None
 ) -> Iterator[T]:
     """Stream task(0), task(1), ... from Ray Data's workers.

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from llm.console import say
 from llm.data.examples import Dropped, Encoder
@@ -21,7 +21,6 @@ from llm.errors import require
 from llm.storage import Location
 from llm.tokenizer import Tokenizer
 
-T = TypeVar("T")
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.05, 1000
 
 
@@ -40,7 +39,7 @@ class RecordSettings(ReadingSettings):
     chat_template_kwargs: str | None = None
     """Variables for the template, as JSON: '{"enable_thinking": false}'."""
 
-    def encoder(self, tokenizer: Tokenizer, limit: int, today: datetime | None) -> "Encoder":
+    def encoder(self, tokenizer: Tokenizer, limit: int, today: datetime | None) -> Encoder:
         try:
             options = json.loads(self.chat_template_kwargs or "{}")
         except ValueError:
@@ -59,13 +58,13 @@ def field_names(columns: list[str] | None) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Dataset(Generic[T]):
+class Dataset[T]:
     train: list[T]
     held_out: list[T]
     dropped: dict[str, int]
 
 
-def load_dataset(
+def load_dataset[T](
     files: dict[Location, int],
     eval_files: dict[Location, int],
     encode: Callable[[Fields], T],
@@ -84,13 +83,13 @@ def load_dataset(
     return Dataset(train, [e.example for e in drawn if e.lot < first_kept], dict(dropped))
 
 
-class Encoded(NamedTuple, Generic[T]):
+class Encoded[T](NamedTuple):
     example: T
     origin: str
     lot: float  # Drawn by its opening question.
 
 
-def encode_records(
+def encode_records[T](
     files: dict[Location, int],
     encode: Callable[[Fields], T],
     columns: dict[str, str],

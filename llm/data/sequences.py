@@ -18,23 +18,23 @@ class Sequence:
     positions: NDArray[np.int32] | None = None  # [T], if they start again inside.
 
     @staticmethod
-    def predicting(ids: ArrayLike, weights: ArrayLike) -> "Sequence":
+    def predicting(ids: ArrayLike, weights: ArrayLike) -> Sequence:
         """Learn each id whose weight is not zero from the ids before it."""
         tokens, shifted = np.asarray(ids, np.int32), np.asarray(weights, np.float32)[1:]
         picks = np.flatnonzero(shifted).astype(np.int32)
         return Sequence(tokens[:-1], picks, tokens[picks + 1], {"weight": shifted[picks]})
 
     @staticmethod
-    def continuing(prompt: List[int], response: List[int]) -> "Sequence":
+    def continuing(prompt: List[int], response: List[int]) -> Sequence:
         return Sequence.predicting([*prompt, *response], [0] * len(prompt) + [1] * len(response))
 
     @staticmethod
-    def scored(ids: ArrayLike) -> "Sequence":
+    def scored(ids: ArrayLike) -> Sequence:
         """Have a score head judge the whole, at its last token."""
         tokens = np.asarray(ids, np.int32)
         return Sequence(tokens, np.array([len(tokens) - 1], np.int32), np.zeros(1, np.int32))
 
-    def noting(self, **notes: ArrayLike) -> "Sequence":
+    def noting(self, **notes: ArrayLike) -> Sequence:
         """Attach a number to each pick, or the same number to all, for an objective to use."""
         arrays = {name: np.full(len(self.picks), note, np.float32) for name, note in notes.items()}
         return replace(self, notes=self.notes | arrays)

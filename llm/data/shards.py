@@ -141,7 +141,7 @@ class Shards:
     tokenizer: Tokenizer
 
     @staticmethod
-    def open(path: str) -> "Shards":
+    def open(path: str) -> Shards:
         folder = Location.of(path)
         require(folder.is_folder() or folder.is_file(), f"{path}: no such folder")
         manifest = (folder / "manifest.json").read_json() if Shards.are_at(path) else {}
@@ -166,7 +166,7 @@ class Shards:
             f"run `raygpt prepare --tokenizer {model}`",
         )
 
-    def stream(self, *splits: str) -> "TokenStream":
+    def stream(self, *splits: str) -> TokenStream:
         shards = [shard for shard in self.shards if shard.split in splits]
         return TokenStream(self.folder, shards, self.tokenizer.eos_id)
 

@@ -3,20 +3,19 @@
 import functools
 import unicodedata
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
-Function = TypeVar("Function", bound=Callable[..., Any])
 SPACE, MARK, DIGIT, LETTER, IDEOGRAPH, BROKEN = range(6)
 UNSPACED = [(0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x9FFF)]  # From Thai to Han.
 ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     return cast(Function, numba.njit(cache=True)(function))
 
 
@@ -29,7 +28,7 @@ class Words(NamedTuple):
     broken: int  # Control characters, and those that stand for undecodable bytes.
 
     @staticmethod
-    def of(text: str, punctuation: bool = True) -> "Words":
+    def of(text: str, punctuation: bool = True) -> Words:
         codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
         return Words(*_split(codes, *_tables(), punctuation))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import batched
 
 import torch
 from torch import Tensor
@@ -169,8 +170,8 @@ class Engine:
             if request.sampling.score_from is not None
             for position in range(request.first_wanted, min(start + count, len(request.prompt) - 1))
         ]
-        for at in range(0, len(wanted), SCORED_ROWS):
-            owners, rows, targets = map(list, zip(*wanted[at : at + SCORED_ROWS], strict=True))
+        for part in batched(wanted, SCORED_ROWS, strict=False):
+            owners, rows, targets = map(list, zip(*part, strict=True))
             choices = score(self._logits(hidden, rows), targets, [r.sampling for r in owners])
             for request, choice in zip(owners, choices, strict=True):
                 request.scored.append(choice)

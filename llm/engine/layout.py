@@ -20,7 +20,7 @@ class Layout:
     table: Ints  # [requests, blocks]
 
     @staticmethod
-    def of(work: list[Chunk]) -> "Layout":
+    def of(work: list[Chunk]) -> Layout:
         tokens: list[int] = []
         table = np.zeros((len(work), max(len(chunk.request.blocks) for chunk in work)), np.int64)
         for row, (request, start, count) in zip(table, work, strict=True):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -37,7 +37,6 @@ from llm.sharing import require_shared
 from llm.storage import Location
 from llm.workers import request_workers
 
-T = TypeVar("T")
 Published = Literal["lambada", "hellaswag", "arc", "piqa", "gsm8k"]
 Task = Literal["perplexity", Published, "multiple-choice", "exact-match", "reward", "injection"]
 PASSAGE_BYTES = 1000
@@ -140,7 +139,7 @@ def _measure(
     """The examples are read once, so that every subject gets the same."""
     task = settings.task
 
-    def some(examples: list[T]) -> list[T]:
+    def some[T](examples: list[T]) -> list[T]:
         count = min(settings.limit or len(examples), len(examples))
         return [
             examples[i]

@@ -19,7 +19,7 @@ class Laws:
     values: Floats  # [1 + RESAMPLES, 5], in the order of NAMES.
 
     @staticmethod
-    def fit(parameters: Floats, tokens: Floats, losses: Floats) -> "Laws":
+    def fit(parameters: Floats, tokens: Floats, losses: Floats) -> Laws:
         logs = np.log([parameters, tokens, losses])
         middle, count = logs.mean(1), len(losses)
         logs -= middle[

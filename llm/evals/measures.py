@@ -59,7 +59,8 @@ def answer_questions(
         figures = share("accuracy_by_length", [row["score_by_length"] for row in rows])
     about = ({"answer": question.answers[question.right]} for question in questions)
     return Measured(
-        share("accuracy", [r["score"] for r in rows]) | figures, [*map(dict.__or__, rows, about)]
+        share("accuracy", [r["score"] for r in rows]) | figures,
+        [*map(dict.__or__, rows, about, strict=True)],
     )
 
 

@@ -5,7 +5,7 @@ import urllib.error
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from llm.chat import Renderer
@@ -20,7 +20,6 @@ from llm.model.stored import Model
 from llm.web import KEY_VARIABLE, is_loopback, post_json
 from llm.workers import Workers, map_on_workers
 
-T = TypeVar("T")
 ENDPOINT_KEY = "RAYGPT_ENDPOINT_KEY"
 CLIENTS, PATIENCE_SECONDS = 16, 600
 
@@ -81,7 +80,7 @@ class LocalModel:
             prompt[most - context :], Sampling(max_tokens=most, stop_ids=stop_ids, **sampling)
         )
 
-    def run(
+    def run[T](
         self, requests: list[Request], read: Callable[[Request], T], stops: list[str] | None = None
     ) -> list[T]:
         """Each worker takes a stretch, as neighbours have the most in common."""
@@ -158,7 +157,7 @@ class Endpoint:
             raise UserError(f"{url} answered {error.code}: {reason}") from None
         except OSError as error:
             raise UserError(f"{url} cannot be reached: {error}") from None
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise UserError(f"{url} does not answer as OpenAI's API does") from None
 
 
@@ -171,7 +170,7 @@ def require_one_key_holder(endpoints: list[Endpoint]) -> None:
     )
 
 
-def _in_parallel(work: Callable[[Any], T], items: list[Any]) -> list[T]:
+def _in_parallel[T](work: Callable[[Any], T], items: list[Any]) -> list[T]:
     found = []
     with ThreadPoolExecutor(CLIENTS) as clients, progress("eval", len(items)) as update:
         for result in clients.map(work, items):

@@ -13,7 +13,7 @@ class PackedAttention:
         visible = (index <= index[:, None]) & (index >= first[:, :, None])
         self.hidden = visible[:, None].bfloat16().log()  # [rows, 1, query, key]: 0 or -inf.
 
-    def layer(self, index: int) -> "PackedAttention":
+    def layer(self, index: int) -> PackedAttention:
         return self
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class FlashAttention:
         firsts = torch.arange(len(positions), device=positions.device) - positions
         self.spans = torch.stack([firsts, torch.searchsorted(firsts, firsts, right=True)]).int()
 
-    def layer(self, index: int) -> "FlashAttention":
+    def layer(self, index: int) -> FlashAttention:
         return self
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

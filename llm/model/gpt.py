@@ -106,12 +106,12 @@ class GPT(nn.Module):
     @staticmethod
     def empty(
         config: GPTConfig, device: torch.device, dtype: torch.dtype, weights: torch.dtype
-    ) -> "GPT":
+    ) -> GPT:
         with torch.device("meta"):
             model = GPT(config, dtype).to(weights)
         return model.place(device)
 
-    def place(self, device: torch.device) -> "GPT":
+    def place(self, device: torch.device) -> GPT:
         """Give every tensor new memory on `device`, which is not initialised."""
         self.to_empty(device=device)
         self._tie()

@@ -29,7 +29,7 @@ class OutsideModel:
     files: dict[Location, int]
 
     @staticmethod
-    def open(name: str, flag: str, revision: str | None = None) -> "OutsideModel":
+    def open(name: str, flag: str, revision: str | None = None) -> OutsideModel:
         require(
             importlib.util.find_spec("transformers"),
             f"{flag} {name} needs the classifiers extra: pip install 'transformers>=5,<6'",

@@ -31,12 +31,12 @@ class Model:
     source: str = ""  # Where it was opened from.
 
     @staticmethod
-    def new(config: GPTConfig, tokenizer: Tokenizer, seed: int) -> "Model":
+    def new(config: GPTConfig, tokenizer: Tokenizer, seed: int) -> Model:
         shapes = parameter_shapes(config)
         return Model(config, tokenizer, lambda name: initial_weight(name, shapes[name], seed))
 
     @staticmethod
-    def open(name: str, chat_template: str | None = None, revision: str | None = None) -> "Model":
+    def open(name: str, chat_template: str | None = None, revision: str | None = None) -> Model:
         """Open a stage's --out, a checkpoint, a Hugging Face folder or a hub name."""
         folder = locate(name, MODEL_FILES, revision)
         require(
@@ -70,11 +70,11 @@ class Model:
         )
         return model.with_template(chat_template) if chat_template else model
 
-    def as_writer(self) -> "Model":
+    def as_writer(self) -> Model:
         require(not self.config.scores, "this is a reward model: it gives scores, not text")
         return self
 
-    def as_scorer(self) -> "Model":
+    def as_scorer(self) -> Model:
         """The same body under a score head. A new head starts at zero."""
         if self.config.scores:
             return self
@@ -86,10 +86,10 @@ class Model:
 
         return replace(self, config=replace(self.config, scores=True), weights=weights)
 
-    def with_template(self, choice: str) -> "Model":
+    def with_template(self, choice: str) -> Model:
         return self.with_tokenizer(with_template(self.tokenizer, choice))
 
-    def with_tokenizer(self, tokenizer: Tokenizer) -> "Model":
+    def with_tokenizer(self, tokenizer: Tokenizer) -> Model:
         """A new control token starts as its name, and a new end of turn as the end of text.
 
         The mean of all rows lies among the rarest tokens, which a model would write in its place.
@@ -110,7 +110,7 @@ class Model:
 
         return replace(self, config=config, tokenizer=tokenizer, weights=weights)
 
-    def with_adapter(self, rank: int | None, seed: int) -> "Model":
+    def with_adapter(self, rank: int | None, seed: int) -> Model:
         """A new adapter changes nothing yet."""
         if rank is None:
             return self
@@ -123,7 +123,7 @@ class Model:
             self, config=config, weights=lambda n: (fresh if ".lora_" in n else self.weights)(n)
         )
 
-    def merged(self) -> "Model":
+    def merged(self) -> Model:
         """The plain model that does what this one does with its adapter."""
         if not (adapter := self.config.adapter):
             return self

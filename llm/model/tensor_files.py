@@ -113,5 +113,5 @@ class SlicedTensors:
 def _parsing(file: Location) -> Iterator[None]:
     try:
         yield
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except ValueError, KeyError, TypeError, AttributeError:
         raise UserError(f"{file} is damaged") from None

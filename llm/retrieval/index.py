@@ -37,7 +37,7 @@ class StoredIndex:
     encoder: OutsideModel | None
 
     @staticmethod
-    def open(path: str) -> "StoredIndex":
+    def open(path: str) -> StoredIndex:
         folder = Location.of(path)
         is_whole = (folder / MANIFEST).is_file() and (folder / PASSAGES).is_file()
         require(is_whole, f"{path} holds no finished index: run `raygpt index`")

@@ -63,7 +63,7 @@ class ClassifierReward:
     today: datetime
 
     @staticmethod
-    def open(name: str, label: str, today: datetime) -> "ClassifierReward":
+    def open(name: str, label: str, today: datetime) -> ClassifierReward:
         source = OutsideModel.open(name, "--reward")
         labels = source.labels()
         require(

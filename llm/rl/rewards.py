@@ -41,7 +41,7 @@ class Panel:
     weights: list[float]  # A part past their end judges only held-out responses.
 
     @staticmethod
-    def open(names: list[str], weights: list[float], policy: Model, today: datetime) -> "Panel":
+    def open(names: list[str], weights: list[float], policy: Model, today: datetime) -> Panel:
         parts: dict[str, Reward] = {}
         for index, name in enumerate(names):
             label = re.sub(r"\W+", "_", re.split("[:/]", name.rstrip("/"))[-1])

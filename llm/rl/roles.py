@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import ray
@@ -26,13 +26,12 @@ from llm.train.learner import Metrics
 from llm.train.supervisor import Watch
 from llm.workers import gather, place_actors
 
-T = TypeVar("T")
 BUCKET_BYTES = 256 << 20
 REPLACEMENTS = 2  # In one call. Past that, the supervisor starts all roles again.
 
 
 @contextmanager
-def start_roles(job: RLJob, watch: Watch) -> Iterator["Roles"]:
+def start_roles(job: RLJob, watch: Watch) -> Iterator[Roles]:
     with place_actors(job.plan.workers, watch.count) as (nodes, place):
         watch.running_on(nodes)
         roles = Roles(job, place, set(nodes))
@@ -132,7 +131,7 @@ class Roles:
     def finish_saving(self) -> None:
         gather([learner.finish_saving.remote() for learner in self._learners])
 
-    def _share(self, role: type, items: list[T]) -> Iterator[tuple[Any, list[T]]]:
+    def _share[T](self, role: type, items: list[T]) -> Iterator[tuple[Any, list[T]]]:
         """In order, and with each group of responses whole."""
         actors, size = self._actors[role], self._job.settings.samples
         cuts = np.linspace(0, -(-len(items) // size), len(actors) + 1).round().astype(int) * size
@@ -163,7 +162,7 @@ class Roles:
             ]
             gather(loads + sent[1:])
 
-    def _surviving(self, role: type, work: Callable[[], T]) -> T:
+    def _surviving[T](self, role: type, work: Callable[[], T]) -> T:
         """Do the work again, if it failed because an actor of this role had died."""
         for _ in range(REPLACEMENTS):
             try:

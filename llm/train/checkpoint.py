@@ -189,5 +189,5 @@ def _folders(out: Location) -> list[tuple[int, Location]]:
 def _is_pinned(folder: Location) -> bool:
     try:
         return bool((folder / "manifest.json").read_json().get("pinned"))
-    except (UserError, FileNotFoundError):
+    except UserError, FileNotFoundError:
         return False

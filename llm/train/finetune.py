@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from llm.console import say
 from llm.data.examples import Encoder
@@ -29,7 +29,6 @@ from llm.train.reference import with_reference
 from llm.train.settings import FREE, Training
 from llm.workers import request_workers
 
-T = TypeVar("T")
 LORA_LR_FACTOR = 10
 
 
@@ -45,7 +44,7 @@ class FinetuneSettings(Training, RecordSettings):
         self.require_positive("lora")
         require(not self.lora or self.optimizer == "adamw", "--lora needs --optimizer adamw")
 
-    def load(self, encode: Callable[[Fields], T]) -> tuple[Dataset[T], dict[str, str]]:
+    def load[T](self, encode: Callable[[Fields], T]) -> tuple[Dataset[T], dict[str, str]]:
         """The examples, and the fingerprints of their files."""
         files, eval_files = find_files(self.data), find_files(self.eval_data or [])
         data = load_dataset(files, eval_files, encode, field_names(self.columns), self.reading())

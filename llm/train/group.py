@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,6 @@ from llm.hardware import Hardware
 from llm.model.device import local_device, tune_host
 from llm.model.memory import Sharding
 
-T = TypeVar("T")
 TIMEOUT = timedelta(minutes=30)
 
 
@@ -25,7 +24,7 @@ class Group:
     handle: dist.ProcessGroup
 
     @staticmethod
-    def join(address: str, rank: int, sharding: Sharding, hardware: Hardware) -> "Group":
+    def join(address: str, rank: int, sharding: Sharding, hardware: Hardware) -> Group:
         # Weights that ZeRO 3 gathers in host memory would leave holes that nothing fills.
         size, gathers = sharding.workers, sharding.zero == 3 and not hardware.cuda
         tune_host(hardware.threads, 1 << (20 if gathers else 30))
@@ -42,12 +41,13 @@ class Group:
         return Group.new()
 
     @staticmethod
-    def new() -> "Group":
+    def new() -> Group:
         """Each thread that communicates needs a group of its own."""
         handle = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        assert isinstance(handle, dist.ProcessGroup)
         return Group(dist.get_rank(), dist.get_world_size(), handle)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every worker's value, for every worker."""
         values: list[Any] = [value] * self.size
         if self.size > 1:

@@ -46,7 +46,7 @@ class Plan:
     compile: bool
     ragged: bool
 
-    def on(self, count: int) -> "Plan":
+    def on(self, count: int) -> Plan:
         """What fits the fewest workers fits more."""
         return replace(self, sharding=replace(self.sharding, workers=count))
 

@@ -171,7 +171,7 @@ class Interval:
     seconds: float | None = None
 
     @staticmethod
-    def parse(text: str) -> "Interval":
+    def parse(text: str) -> Interval:
         if re.fullmatch(r"[1-9]\d*", text):
             return Interval(steps=int(text))
         if time := re.fullmatch(r"(\d+\.?\d*)([smh])", text):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -30,7 +30,6 @@ from serve.protocol import ApiError, Body, ChatBody, CompletionBody
 from serve.work import Work
 from serve.worker import EngineWorker
 
-T = TypeVar("T")
 QUERY_CHARACTERS, RECENT_QUESTIONS = 2000, 3
 SCORED_TOKENS, SCORING_SECONDS = 4096, 120
 
@@ -100,7 +99,7 @@ class Assistant:
 
         return resumed()
 
-    async def aside(self, function: Callable[[], T]) -> T:
+    async def aside[T](self, function: Callable[[], T]) -> T:
         """On a thread that no plain request needs."""
         with self.worker.place_in_queue():
             return await asyncio.wrap_future(self._threads.submit(function))

@@ -20,7 +20,7 @@ class GuardChoice:
     threshold: float
 
     @staticmethod
-    def open(given: str, threshold: float) -> "GuardChoice":
+    def open(given: str, threshold: float) -> GuardChoice:
         name, suffix = split_suffix(given)
         source = OutsideModel.open(name, "--guard")
         known = source.labels()

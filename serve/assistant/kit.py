@@ -38,7 +38,7 @@ class Kit:
     guard: GuardChoice | None
 
     @staticmethod
-    def open(settings: ServeSettings, versions: list[Version]) -> "Kit":
+    def open(settings: ServeSettings, versions: list[Version]) -> Kit:
         tools = settings.tools or []
         index = StoredIndex.open(settings.index) if settings.index else None
         encoder = OutsideModel.open(settings.encoder, "--encoder") if settings.encoder else None

@@ -5,7 +5,7 @@ import base64
 import uuid
 from functools import partial
 from importlib import resources
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
@@ -17,7 +17,6 @@ from serve.assistant.assistant import Assistant
 from serve.assistant.feedback import RankingBody
 from serve.protocol import ApiError, read_body
 
-T = TypeVar("T")
 MOST_INPUTS, MOST_CHARACTERS, EMBEDDED_AT_ONCE = 2048, 1 << 20, 16
 MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 PAGE_HEADERS = {
@@ -124,7 +123,7 @@ def assistant_routes(assistant: Assistant) -> APIRouter:
     return routes
 
 
-def _given(part: T | None, flag: str) -> T:
+def _given[T](part: T | None, flag: str) -> T:
     if part is None:
         raise ApiError(404, f"this server was started without {flag}")
     return part

@@ -1,7 +1,7 @@
 """Small pieces of arithmetic, written so that the compiler turns their loops into vector code."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -9,17 +9,16 @@ from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
 F = np.float32  # Numba takes a bare constant for fp64.
 NEVER = F(-1e30)  # Stands for minus infinity, which fast maths does not allow.
 OPTIONS: dict[str, Any] = {"fastmath": True, "error_model": "numpy", "nogil": True}
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, **OPTIONS)(function))
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Called from Python, run on all threads, and compiled once for a machine."""
     return cast(Function, numba.njit(parallel=True, cache=True, **OPTIONS)(function))
 

@@ -58,8 +58,8 @@ class Projection:
         weight, scales, bias = self._weight, self._scales, self._layer.bias
         if scales is not None and len(x) <= WIDENED_ROWS:
             out = x.new_empty(len(x), len(weight)) if add_to is None else add_to
-            tiles = map(triton.cdiv, out.shape, (MULTIPLY["ROWS"], MULTIPLY["COLUMNS"]))
-            multiply[tuple(tiles)](
+            rows, columns = MULTIPLY["ROWS"], MULTIPLY["COLUMNS"]
+            multiply[triton.cdiv(len(x), rows), triton.cdiv(len(weight), columns)](
                 x, weight, scales, bias, out, len(x), *weight.shape, add_to is not None, **MULTIPLY
             )
             return out
