@@ -34,8 +34,6 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         print("raygpt: interrupted", file=sys.stderr)
         sys.exit(130)
-    finally:
-        gc.freeze()  # Or taking their objects apart would delay the exit.
 
 
 def run(arguments: list[str]) -> int:
