@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 import sys
+import sysconfig
 import tempfile
 import time
 from dataclasses import dataclass
@@ -21,9 +22,13 @@ from llm.errors import UserError, require
 from llm.runs import Result
 
 PACKAGES = ("llm", "jobs", "serve")
-PROBE = """\
-import sys, importlib.metadata, packaging.requirements
-for need in map(packaging.requirements.Requirement, sys.argv[1:]):
+PYTHON, OTHER_PYTHON = sysconfig.get_python_version(), 3
+PROBE = f"""\
+import sys, sysconfig
+if sysconfig.get_python_version() != sys.argv[1]:
+    sys.exit({OTHER_PYTHON})
+import importlib.metadata, packaging.requirements
+for need in map(packaging.requirements.Requirement, sys.argv[2:]):
     assert need.specifier.contains(importlib.metadata.version(need.name), prereleases=True), need
 """
 STOP_SECONDS = 120  # Between the SIGTERM of `ray job stop` and its SIGKILL: time to save.
@@ -105,9 +110,11 @@ def _missing_libraries(client: Any) -> list[str]:
     needs = [Requirement(line) for line in metadata.requires("raygpt") or [] if "extra" not in line]
     (ray,), found = (need for need in needs if need.name == "ray"), client._server_ray_version
     require(found in ray.specifier, f"the cluster has Ray {found}, and needs {ray.specifier}")
-    probe = client.submit_job(entrypoint=shlex.join(["python", "-c", PROBE, *map(str, needs)]))
+    words = ["python", "-c", PROBE, PYTHON, *map(str, needs)]
+    probe = client.submit_job(entrypoint=shlex.join(words))
     status = _await_end(client, probe).driver_exit_code
     client.delete_job(probe)
+    require(status != OTHER_PYTHON, f"the cluster needs an image with Python {PYTHON}")
 
     def pinned(need: Requirement) -> str:
         if need is ray:  # Its extras only: the cluster's own version has to stay.
