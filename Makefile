@@ -22,8 +22,9 @@ local-cluster: install
 
 # The page's tests need chromium on PATH, and the sandbox's need bwrap.
 # Ray starts its processes one after another, which leaves a core for a second file of tests.
+# Idle OpenMP threads must then sleep, or they would spin on the other file's core.
 test: install
-	$(BIN)/pytest -m "not cluster" --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m "not cluster" --numprocesses 2 --dist loadfile
 
 test-fast: install
 	$(BIN)/pytest -m "not slow and not cluster"
